@@ -1,0 +1,67 @@
+import math
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from django_stampede.core.entry import INTEGER, MAGIC, NO_TAGS, UNTIMED, Entry
+
+
+class Serializer(Protocol):
+    def dumps(self, value: Any, /) -> bytes: ...
+    def loads(self, value: bytes, /) -> Any: ...
+
+
+class Codec:
+    """Values to entries and back, through the backend's own encoding."""
+
+    def __init__(
+        self,
+        encode: Callable[[Any], bytes | int],
+        decode: Callable[[bytes], Any],
+        serializer: Serializer,
+        *,
+        plain_pickle: bool,
+    ) -> None:
+        self._encode = encode
+        self._decode = decode
+        self._serializer = serializer
+        self._plain_pickle = plain_pickle
+
+    def plain(self, value: Any) -> bytes:
+        """The bytes that django-redis would store."""
+        encoded = self._encode(value)
+        if isinstance(encoded, int):
+            return b"%d" % encoded
+        if isinstance(encoded, str):
+            encoded = encoded.encode()
+        # A value that ends like a trailer gets a real one, so it cannot be taken for one.
+        return Entry.build(encoded, UNTIMED).raw if encoded.endswith(MAGIC) else encoded
+
+    def payload(self, value: Any) -> tuple[bytes, int]:
+        """The bytes to put before a trailer, and the flag that describes them."""
+        encoded = self._encode(value)
+        if isinstance(encoded, int):
+            # Plain django-redis could not read bare digits with a trailer behind them.
+            encoded, flag = self._serializer.dumps(value), INTEGER
+        else:
+            flag = 0
+        return encoded.encode() if isinstance(encoded, str) else encoded, flag
+
+    def entry(
+        self,
+        value: Any,
+        flags: int,
+        fresh_for: float = math.inf,
+        tags: Mapping[str, bytes] = NO_TAGS,
+    ) -> Entry:
+        if flags == UNTIMED and not tags:
+            return Entry(self.plain(value))
+        payload, flag = self.payload(value)
+        return Entry.build(payload, flags | flag, fresh_for, tags)
+
+    def value(self, entry: Entry) -> Any:
+        if self._plain_pickle and entry.raw[:1] == pickle.PROTO:
+            return pickle.loads(entry.raw)  # stops before the trailer, so nothing is copied
+        if entry.flags & INTEGER:
+            return self._serializer.loads(entry.payload)
+        return self._decode(entry.payload)

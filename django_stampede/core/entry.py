@@ -1,0 +1,147 @@
+"""The stored format, version 1. docs/stored-format.md describes the bytes."""
+
+import hashlib
+import math
+import os
+import struct
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Literal
+from zlib import crc32
+
+VERSION = 1
+MAGIC = b"\xf5Stp"
+# Stamp, stored-at, fresh-until, flags, tag count; then the footer that all versions share:
+# trailer length, version, checksum, magic. stores/lua/prelude.lua knows these offsets too.
+_TAIL = struct.Struct(">8sddBHIBI4s")
+_FOOTER = struct.Struct(">IBI4s")
+_UNCHECKED = 8  # the checksum and the magic
+GENERATION_SIZE = 32  # a hard and a soft token
+HARD = slice(0, 16)
+SOFT = slice(16, 32)
+
+UNTIMED = 1  # stored by set() or remember(), so flexible() takes it as stale
+MARKED_STALE = 2
+INTEGER = 4  # the payload is an int that went through the serializer alone
+
+NO_TAGS: Mapping[str, bytes] = MappingProxyType({})
+
+
+class Entry:
+    """Stored bytes, parsed. `dead` and `outdated` hold what their tags said when last checked."""
+
+    __slots__ = ("dead", "flags", "fresh_until", "outdated", "raw", "size", "stored_at", "tags")
+    stored_at: float | None
+    fresh_until: float
+    flags: int
+    size: int
+    tags: Mapping[str, bytes]
+
+    def __init__(self, raw: bytes) -> None:
+        self.raw = raw
+        self.dead = False
+        self.outdated = b""  # the newer soft tokens, if any
+        self.tags = NO_TAGS
+        if not (raw.endswith(MAGIC) and self._read_trailer(raw)):
+            self.size, self.flags = len(raw), UNTIMED
+            self.stored_at, self.fresh_until = None, math.inf
+
+    def _read_trailer(self, raw: bytes) -> bool:
+        if len(raw) < _FOOTER.size:
+            return False
+        length, version, checksum, _ = _FOOTER.unpack_from(raw, -_FOOTER.size)
+        self.size = size = len(raw) - length
+        # Seeded with the payload's size, so a trailer copied into another value does not pass.
+        if size < 0 or crc32(raw[size:-_UNCHECKED], size) != checksum:
+            return False
+        if version != VERSION or length < _TAIL.size:
+            self.dead = True
+            return False
+        _, self.stored_at, self.fresh_until, self.flags, count, _, _, _, _ = _TAIL.unpack_from(
+            raw, -_TAIL.size
+        )
+        if count:
+            self.tags = tags = {}
+            for _ in range(count):
+                end = size + 2 + (raw[size] << 8 | raw[size + 1])
+                tags[raw[size + 2 : end].decode()] = raw[end : end + GENERATION_SIZE]
+                size = end + GENERATION_SIZE
+        return True
+
+    @classmethod
+    def build(
+        cls,
+        payload: bytes,
+        flags: int,
+        fresh_for: float = math.inf,
+        tags: Mapping[str, bytes] = NO_TAGS,
+    ) -> "Entry":
+        now = time.time()
+        return cls(_with_trailer(payload, flags, now, now + fresh_for, tags))
+
+    def rewritten(self, payload: bytes, flags: int) -> "Entry":
+        """The same times and tags under a new stamp."""
+        stored_at = time.time() if self.stored_at is None else self.stored_at
+        return Entry(_with_trailer(payload, flags, stored_at, self.fresh_until, self.tags))
+
+    @property
+    def payload(self) -> bytes:
+        return self.raw[: self.size]
+
+    @property
+    def mark(self) -> bytes:
+        """A short name for exactly these bytes, which the store can compare."""
+        return mark_of(self.raw)
+
+    @property
+    def age(self) -> float | None:
+        return None if self.stored_at is None else max(0.0, time.time() - self.stored_at)
+
+    def is_fresh(self, now: float, stale_flags: int = MARKED_STALE) -> bool:
+        return now < self.fresh_until and not (self.flags & stale_flags or self.outdated)
+
+    def check_tags(self, current: Mapping[str, bytes | None]) -> None:
+        for tag, stored in self.tags.items():
+            generation = current[tag]
+            if generation == stored:
+                continue
+            # A missing generation counts as a change, which is what makes eviction safe.
+            if generation is None or generation[HARD] != stored[HARD]:
+                self.dead = True
+            else:
+                self.outdated += generation[SOFT]
+
+
+def mark_of(raw: bytes | None) -> bytes:
+    if raw is None:
+        return b""
+    if raw.endswith(MAGIC):
+        return raw[-_TAIL.size :]
+    return hashlib.sha1(raw, usedforsecurity=False).hexdigest().encode()
+
+
+def _with_trailer(
+    payload: bytes, flags: int, stored_at: float, fresh_until: float, tags: Mapping[str, bytes]
+) -> bytes:
+    names = ((tag.encode(), generation) for tag, generation in tags.items())
+    listed = b"".join(len(name).to_bytes(2) + name + generation for name, generation in names)
+    length = len(listed) + _TAIL.size
+    tail = _TAIL.pack(
+        os.urandom(8), stored_at, fresh_until, flags, len(tags), length, VERSION, 0, MAGIC
+    )
+    checked = listed + tail[:-_UNCHECKED]
+    return b"".join((payload, checked, crc32(checked, len(payload)).to_bytes(4), MAGIC))
+
+
+@dataclass(frozen=True, slots=True)
+class EntryInfo:
+    """What `inspect()` found. Times are seconds; None is unknown or never."""
+
+    state: Literal["fresh", "stale", "missing"]
+    age: float | None
+    fresh_for: float | None
+    expires_in: float | None
+    rebuilding: bool
+    last_error: str | None

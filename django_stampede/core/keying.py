@@ -1,0 +1,71 @@
+"""Turning arguments into a key that is unambiguous, and the same in every process."""
+
+import dataclasses
+import datetime
+import hashlib
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+from django.db.models import Model
+from django.utils.functional import Promise
+
+_BY_REPR = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class Unkeyable(TypeError):
+    pass
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=20).hexdigest()
+
+
+def dotted_name(thing: Any) -> str:
+    return f"{thing.__module__}.{thing.__qualname__}"
+
+
+def spell(value: Any) -> str:
+    """Text that two values share only if they are the same data of the same type."""
+    if type(value) in _BY_REPR:
+        return repr(value)
+    kind = value.__class__  # not type(): request.user is a lazy stand-in
+    if isinstance(value, Enum):
+        return f"{dotted_name(kind)}({spell(value.value)})"
+    if isinstance(value, str | Promise):
+        return repr("".join(str(value)))  # a safe or lazy string is its text
+    if isinstance(value, Model):
+        return _spell_model(value)
+    if isinstance(value, list | tuple):
+        return f"{dotted_name(kind)}[{','.join(map(spell, value))}]"
+    if isinstance(value, set | frozenset):
+        return f"{kind.__name__}[{','.join(sorted(map(spell, value)))}]"
+    if issubclass(type(value), dict):
+        # dict.items: a QueryDict's own would give only the last value of each key.
+        pairs = sorted(f"{spell(k)}:{spell(v)}" for k, v in dict.items(value))
+        return f"{{{','.join(pairs)}}}"
+    if isinstance(value, datetime.datetime | datetime.time):
+        return f"time({value.isoformat()!r},{str(value.tzinfo)!r})"
+    if isinstance(value, datetime.date):
+        return f"date({value.isoformat()!r})"
+    if isinstance(value, Decimal | UUID | datetime.timedelta):
+        return repr(value)
+    if isinstance(value, type):
+        return f"class({dotted_name(value)})"
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return f"{dotted_name(kind)}{spell(fields)}"
+    if dotted_name(kind) == "django.contrib.auth.models.AnonymousUser":
+        return "AnonymousUser"
+    raise Unkeyable(f"A {kind.__name__} cannot be part of a cache key.")
+
+
+def _spell_model(instance: Model) -> str:
+    label = instance._meta.label
+    if instance.pk is None:
+        raise Unkeyable(f"An unsaved {label} has no primary key to be part of a cache key.")
+    pk = instance.pk
+    if not isinstance(pk, tuple):
+        pk = instance._meta.pk.to_python(pk)  # Model(pk="7") is the row Model(pk=7)
+    return f"{label}({spell(pk)})"

@@ -1,0 +1,103 @@
+"""An order is one caller's side of a rebuild: what to run, and what it will take instead."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from django_stampede.core.lifetimes import Lifetime
+from django_stampede.core.modes import Mode
+from django_stampede.core.pitfalls import warn_about_pitfalls
+from django_stampede.core.plans import UNSET, Plan
+from django_stampede.core.tags import Parts
+
+
+class Draft(NamedTuple):
+    value: Any
+    lifetime: Lifetime
+    parts: Parts | None = None
+
+
+class Declined(Exception):
+    """Raised by a run that has nothing to store and has not failed either."""
+
+
+class Order:
+    # False where an exception may hold one visitor's data.
+    shares_errors = True
+    # True for an overwrite: only its own run will do, and it must reach the store.
+    insists = False
+    # True where a key may be left without a value.
+    is_batch = False
+
+    def __init__(self, names: Mapping[str, str], plan: Plan) -> None:
+        self.names = names  # storage key to the key as the caller wrote it
+        self.plan = plan
+        self.stored = False  # whether its own run was written
+
+    async def run(self, mode: Mode, keys: Sequence[str]) -> Any:
+        raise NotImplementedError
+
+    def drafts(self, outcome: Any, keys: Sequence[str]) -> Mapping[str, Draft]:
+        """What to store of a run's outcome. A key that is left out is removed."""
+        raise NotImplementedError
+
+    def accepts(self, value: Any) -> bool:
+        """Whether a value that someone else built serves this caller."""
+        return True
+
+    async def give_up(self, mode: Mode, error: Exception) -> Any:
+        """The answer when this caller cannot wait any longer for another's run."""
+        raise error
+
+    def _draft(self, key: str, value: Any) -> Draft:
+        warn_about_pitfalls(self.names[key], value)
+        return Draft(value, self.plan.lifetime_of(value))
+
+
+class ValueOrder(Order):
+    def __init__(
+        self, key: str, name: str, plan: Plan, callback: Callable[[], Any], fallback: Any = UNSET
+    ) -> None:
+        super().__init__({key: name}, plan)
+        self.callback = callback
+        self.fallback = fallback
+
+    async def run(self, mode: Mode, keys: Sequence[str]) -> Any:
+        return await mode.call(self.callback)
+
+    def drafts(self, outcome: Any, keys: Sequence[str]) -> Mapping[str, Draft]:
+        return {keys[0]: self._draft(keys[0], outcome)}
+
+    async def give_up(self, mode: Mode, error: Exception) -> Any:
+        if self.fallback is UNSET:
+            raise error
+        return await mode.call(self.fallback) if callable(self.fallback) else self.fallback
+
+
+class OverwriteOrder(ValueOrder):
+    insists = True
+
+
+class BatchOrder(Order):
+    is_batch = True
+
+    def __init__(
+        self, names: Mapping[str, str], plan: Plan, callback: Callable[[list[Any]], Any]
+    ) -> None:
+        super().__init__(names, plan)
+        self.callback = callback
+
+    async def run(self, mode: Mode, keys: Sequence[str]) -> Any:
+        return await mode.call(partial(self.callback, [self.names[key] for key in keys]))
+
+    def drafts(self, outcome: Any, keys: Sequence[str]) -> Mapping[str, Draft]:
+        if not isinstance(outcome, Mapping):
+            raise TypeError(
+                "The callback of remember_many() must return a dict of key to value, "
+                f"not {type(outcome).__name__}."
+            )
+        return {
+            key: self._draft(key, outcome[self.names[key]])
+            for key in keys
+            if self.names[key] in outcome
+        }

@@ -1,0 +1,142 @@
+"""What the core asks of storage. Each method is atomic for each key that it touches.
+
+Keys are full storage keys. Times are seconds, and `math.inf` is never.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
+from typing import Literal, NamedTuple, Protocol
+
+# Which recorded failures stop a claim: none, an `error_ttl`, or a refresh backoff too.
+Obey = Literal["nothing", "error_ttl", "backoff"]
+# Where a read may be answered: by the primary, by the in-process tier too, or by a replica.
+Source = Literal["primary", "local", "replica"]
+# When a write applies. Bytes are the mark of the value that must still be there.
+Condition = Literal["always", "absent", "present"] | bytes
+
+FIRST_BACKOFF = 1.0
+LONGEST_BACKOFF = 30.0
+# How long after its backoff a failure still counts towards the next one.
+FAILURE_MEMORY = 60.0
+
+
+class Verdict(IntEnum):
+    CHANGED = 0  # the value is not the one that the caller saw
+    WON = 1
+    HELD = 2
+    BLOCKED = 3  # by a recorded failure
+
+
+class Claim(NamedTuple):
+    verdict: Verdict
+    # WON: until the old value expires. HELD: until the lease lapses. BLOCKED: until a retry.
+    left: float = 0.0
+    error: str = ""
+    basis: bytes = b""
+
+
+class Terms(NamedTuple):
+    token: str
+    lease: float
+    # A lapsed lease stays this long. Until it is taken over or revoked, its holder may commit.
+    grace: float
+
+
+class Commit(NamedTuple):
+    key: str
+    replaces: bytes
+    may_have_expired: bool
+    raw: bytes
+    ttl: float  # 0 removes the key
+
+
+class Failure(NamedTuple):
+    error: str
+    error_ttl: float
+    basis: bytes  # the tag generations under which it happened
+
+
+class Status(NamedTuple):
+    expires_in: float | None  # None: there is no such key
+    held_for: float
+    error: str | None
+
+
+class Probe(NamedTuple):
+    expires_in: float | None
+    raw: bytes | None  # only where the trailer could make the entry invalid
+
+
+class NotAnInteger(Exception):
+    """The store cannot add to this value by itself."""
+
+
+class Store(Protocol):
+    def check(self, keys: Iterable[str]) -> None:
+        """Raise at once if the server of any of these keys is known to be down."""
+
+    def is_unavailable(self, error: BaseException) -> bool:
+        """Whether the error is the server's condition, as opposed to a fault of the caller's."""
+
+    def listen(self, key: str) -> bool:
+        """Start to hear of leases and locks that are let go. False while that does not work."""
+
+    def forget(self, keys: Iterable[str]) -> None:
+        """Drop in-process copies of keys that were changed behind the store's back."""
+
+    async def get(self, key: str, source: Source) -> bytes | None: ...
+
+    async def read(
+        self, keys: Sequence[str], tags: Sequence[str], source: Source
+    ) -> list[bytes | None]:
+        """The keys' values, followed by the tags' generations."""
+
+    async def probe(self, key: str, source: Source) -> Probe: ...
+
+    async def status(self, key: str, waiting: bool) -> Status: ...
+
+    async def claim(
+        self, terms: Terms, seen: Mapping[str, bytes], obey: Obey, overrule: bytes
+    ) -> list[Claim]:
+        """Take each lease whose value has the mark seen. A failure on `overrule` is ignored."""
+
+    async def renew(self, terms: Terms, keys: Sequence[str]) -> bool: ...
+
+    async def commit(self, token: str, commits: Sequence[Commit]) -> list[tuple[bool, bool]]:
+        """For each: whether it was written, and whether another process was waiting."""
+
+    async def release(self, token: str, keys: Sequence[str], failure: Failure | None) -> bool:
+        """Whether another process was waiting."""
+
+    async def write(
+        self, values: Mapping[str, bytes], ttl: float | None, condition: Condition = "always"
+    ) -> int:
+        """Write and revoke the leases. A ttl of 0 removes; None keeps the present one."""
+
+    async def revoke(self, keys: Sequence[str]) -> None: ...
+
+    async def remove_matching(self, pattern: str, batch: int) -> int: ...
+
+    async def clear(self) -> None: ...
+
+    async def increment(self, key: str, delta: int, create: bool) -> int | None: ...
+
+    async def expire(self, key: str, ttl: float) -> bool: ...
+
+    async def pin_tags(self, tags: Sequence[str], ttl: float) -> list[bytes]:
+        """The tags' generations, made where missing, and kept until settled or `ttl` is over."""
+
+    async def settle_tags(
+        self, tags: Mapping[str, bytes], pinned: Iterable[str], ttl: float
+    ) -> list[bytes | None]:
+        """Unpin, and keep those still in the given generation for `ttl`. Gives today's ones."""
+
+    async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None: ...
+
+    async def lock(self, key: str, token: bytes, ttl: float, unique: bool) -> bool:
+        """`unique`: no other attempt has this token, so finding it there means success."""
+
+    async def unlock(self, key: str, token: bytes | None) -> bool:
+        """A token of None releases whoever holds it."""
+
+    async def extend_lock(self, key: str, token: bytes, ttl: float, replace: bool) -> bool: ...
