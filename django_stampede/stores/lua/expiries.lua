@@ -1,0 +1,3 @@
+local ttls = {}
+for i, key in ipairs(KEYS) do ttls[i] = redis.call('PTTL', key) end
+return ttls

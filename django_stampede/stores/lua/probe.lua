@@ -1,0 +1,7 @@
+-- A key's PTTL, and its value only if the trailer has tags or another version than 1.
+local ttl, tail = redis.call('PTTL', KEYS[1]), redis.pcall('GETRANGE', KEYS[1], -15, -1)
+if type(tail) == 'string' and string.sub(tail, -4) == '\245Stp'
+    and (string.sub(tail, 1, 2) ~= '\0\0' or string.byte(tail, 7) ~= 1) then
+  return {ttl, redis.call('GET', KEYS[1])}
+end
+return {ttl}

@@ -1,0 +1,3 @@
+-- Here KEYS are leases alone. ARGV: channel, then the key of each one's value.
+for i, lease in ipairs(KEYS) do end_lease(ARGV[1 + i], lease) end
+return 0

@@ -1,0 +1,5 @@
+-- ARGV: channel, whether the caller wants a wake-up.
+local owner, grace, message = unpack(redis.call('HMGET', KEYS[2], 'owner', 'grace', 'error'))
+local held_for = owner and math.max(time_left(KEYS[2], grace), 0) or 0
+if held_for > 0 and ARGV[2] == '1' then redis.pcall('HSET', KEYS[2], 'waited', 1) end
+return {redis.call('PTTL', KEYS[1]), held_for, message or ''}

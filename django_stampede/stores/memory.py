@@ -1,0 +1,275 @@
+"""The Store protocol in this process's memory. Each method mirrors the script of its name."""
+
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Generic, TypeVar
+
+from django_stampede.core import store
+from django_stampede.core.entry import HARD, SOFT, mark_of
+from django_stampede.core.store import Claim, Commit, Failure, Probe, Status, Terms, Verdict
+from django_stampede.core.tags import new_generation
+from django_stampede.core.waiting import Wakeups, clock
+
+V = TypeVar("V")
+
+
+class _Expiring(Generic[V]):
+    """An LRU map with expiry by `time.time()`, so that freezegun moves it."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self.items: OrderedDict[str, tuple[V, float]] = OrderedDict()
+
+    def left(self, key: str) -> float | None:
+        if key not in self.items:
+            return None
+        if (left := self.items[key][1] - time.time()) <= 0:
+            del self.items[key]
+            return None
+        return left
+
+    def get(self, key: str) -> V | None:
+        if self.left(key) is None:
+            return None
+        self.items.move_to_end(key)
+        return self.items[key][0]
+
+    def put(self, key: str, value: V, ttl: float) -> bool:
+        """False where a ttl of 0 found nothing to remove."""
+        existed = self.left(key) is not None
+        self.items.pop(key, None)
+        if ttl > 0:
+            self.items[key] = value, time.time() + ttl
+            if len(self.items) > self.limit:
+                self.items.popitem(last=False)
+        return existed or ttl > 0
+
+
+@dataclass
+class _Lease:
+    owner: str | None = None
+    # A holder's lease runs on the deadline clock. A backoff runs on the one that tests move.
+    lapses: float = 0.0
+    retry_at: float = 0.0
+    failure: Failure | None = None
+    failures: int = 0
+
+    def held_for(self) -> float:
+        return max(0.0, self.lapses - clock()) if self.owner else 0.0
+
+
+class MemoryStore:
+    def __init__(self, max_entries: int) -> None:
+        self.wakeups = Wakeups()
+        self._values: _Expiring[bytes] = _Expiring(max_entries)
+        self._leases: _Expiring[_Lease] = _Expiring(max_entries)
+        # A missing generation is safe, so these need no expiry of their own: the bound will do.
+        self._tags: _Expiring[bytes] = _Expiring(max_entries * 4)
+        self._locks: _Expiring[bytes] = _Expiring(max(max_entries, 100_000))
+        self._mutex = threading.RLock()
+
+    def check(self, keys: Iterable[str]) -> None:
+        pass
+
+    def is_unavailable(self, error: BaseException) -> bool:
+        return False
+
+    def listen(self, key: str) -> bool:
+        return True
+
+    def forget(self, keys: Iterable[str]) -> None:
+        pass
+
+    def keys(self, pattern: str) -> list[str]:
+        with self._mutex:
+            known = [*self._values.items, *self._locks.items]
+            return [
+                key for key in known if fnmatchcase(key, pattern) and self._holder(key).left(key)
+            ]
+
+    def _holder(self, key: str) -> _Expiring[bytes]:
+        # Locks share the values' names, as in Redis, but are not evicted with them.
+        return self._locks if self._locks.left(key) else self._values
+
+    async def get(self, key: str, source: store.Source) -> bytes | None:
+        with self._mutex:
+            return self._holder(key).get(key)
+
+    async def read(
+        self, keys: Sequence[str], tags: Sequence[str], source: store.Source
+    ) -> list[bytes | None]:
+        with self._mutex:
+            return [*map(self._values.get, keys), *map(self._tags.get, tags)]
+
+    async def probe(self, key: str, source: store.Source) -> Probe:
+        with self._mutex:
+            return Probe(self._holder(key).left(key), self._values.get(key))
+
+    async def status(self, key: str, waiting: bool) -> Status:
+        with self._mutex:
+            lease = self._leases.get(key) or _Lease()
+            error = lease.failure.error if lease.failure else None
+            return Status(self._values.left(key), lease.held_for(), error)
+
+    async def claim(
+        self, terms: Terms, seen: Mapping[str, bytes], obey: store.Obey, overrule: bytes
+    ) -> list[Claim]:
+        with self._mutex:
+            return [self._claim(terms, key, mark, obey, overrule) for key, mark in seen.items()]
+
+    def _claim(
+        self, terms: Terms, key: str, mark: bytes, obey: store.Obey, overrule: bytes
+    ) -> Claim:
+        if mark_of(self._values.get(key)) != mark:
+            return Claim(Verdict.CHANGED)
+        lease = self._leases.get(key) or _Lease()
+        if (left := lease.held_for()) and lease.owner != terms.token:
+            return Claim(Verdict.HELD, left)
+        failure, left = lease.failure, lease.retry_at - time.time()
+        applies = obey == "backoff" or (obey == "error_ttl" and failure and failure.error_ttl)
+        if failure and applies and not lease.owner and left > 0 and failure.basis != overrule:
+            return Claim(Verdict.BLOCKED, left, failure.error, failure.basis)
+        lease.owner, lease.lapses = terms.token, clock() + terms.lease
+        self._leases.put(key, lease, math.inf)
+        # A test's clock may jump, so the old value may expire at any moment.
+        return Claim(Verdict.WON, 0.0)
+
+    def _owned(self, key: str, token: str) -> _Lease | None:
+        lease = self._leases.get(key)
+        return lease if lease and lease.owner == token else None
+
+    def _end_lease(self, key: str) -> None:
+        self._leases.items.pop(key, None)
+        self.wakeups.wake([key])
+
+    async def renew(self, terms: Terms, keys: Sequence[str]) -> bool:
+        with self._mutex:
+            leases = [lease for key in keys if (lease := self._owned(key, terms.token))]
+            for lease in leases:
+                lease.lapses = clock() + terms.lease
+            return bool(leases)
+
+    async def commit(self, token: str, commits: Sequence[Commit]) -> list[tuple[bool, bool]]:
+        with self._mutex:
+            return [(self._commit(token, commit), False) for commit in commits]
+
+    def _commit(self, token: str, commit: Commit) -> bool:
+        if not self._owned(commit.key, token):
+            return False
+        self._end_lease(commit.key)
+        if mark_of(self._values.get(commit.key)) not in (commit.replaces, b""):
+            return False
+        self._values.put(commit.key, commit.raw, commit.ttl)
+        return True
+
+    async def release(self, token: str, keys: Sequence[str], failure: Failure | None) -> bool:
+        with self._mutex:
+            for key in keys:
+                if lease := self._owned(key, token):
+                    self._end_lease(key)
+                    if failure:
+                        self._record(key, failure, lease.failures + 1)
+        return False
+
+    def _record(self, key: str, failure: Failure, failures: int) -> None:
+        pause = kept = failure.error_ttl
+        if not pause:
+            pause = min(store.FIRST_BACKOFF * 2 ** min(failures - 1, 20), store.LONGEST_BACKOFF)
+            kept = min(pause + store.FAILURE_MEMORY, self._values.left(key) or 0)
+        record = _Lease(retry_at=time.time() + pause, failure=failure, failures=failures)
+        self._leases.put(key, record, kept)
+
+    async def write(
+        self, values: Mapping[str, bytes], ttl: float | None, condition: store.Condition = "always"
+    ) -> int:
+        written = 0
+        with self._mutex:
+            for key, value in values.items():
+                holder = self._holder(key)
+                old = holder.get(key)
+                state = "absent" if old is None else "present"
+                if (
+                    mark_of(old) == condition
+                    if isinstance(condition, bytes)
+                    else condition in ("always", state)
+                ):
+                    written += holder.put(key, value, holder.left(key) or 0 if ttl is None else ttl)
+                    self._end_lease(key)
+        return written
+
+    async def revoke(self, keys: Sequence[str]) -> None:
+        with self._mutex:
+            for key in keys:
+                self._end_lease(key)
+
+    async def remove_matching(self, pattern: str, batch: int) -> int:
+        with self._mutex:
+            await self.revoke([key for key in self._leases.items if fnmatchcase(key, pattern)])
+            return await self.write(dict.fromkeys(self.keys(pattern), b""), 0)
+
+    async def clear(self) -> None:
+        with self._mutex:
+            for table in (self._values, self._leases, self._tags, self._locks):
+                table.items.clear()
+        self.wakeups.wake_all()
+
+    async def increment(self, key: str, delta: int, create: bool) -> int | None:
+        with self._mutex:
+            if (raw := self._values.get(key)) is None and not create:
+                return None
+            try:
+                total = int(raw or 0) + delta
+            except ValueError as error:
+                raise store.NotAnInteger from error
+            if not isinstance(total, int):
+                raise store.NotAnInteger
+            self._values.put(key, b"%d" % total, self._values.left(key) or math.inf)
+            return total
+
+    async def expire(self, key: str, ttl: float) -> bool:
+        with self._mutex:
+            holder = self._holder(key)
+            return (raw := holder.get(key)) is not None and holder.put(key, raw, ttl)
+
+    async def pin_tags(self, tags: Sequence[str], ttl: float) -> list[bytes]:
+        with self._mutex:
+            generations = [self._tags.get(tag) or new_generation() for tag in tags]
+            for tag, generation in zip(tags, generations, strict=True):
+                self._tags.put(tag, generation, math.inf)
+            return generations
+
+    async def settle_tags(
+        self, tags: Mapping[str, bytes], pinned: Iterable[str], ttl: float
+    ) -> list[bytes | None]:
+        return await self.read((), list(tags), "primary")
+
+    async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None:
+        with self._mutex:
+            for tag in tags:
+                if generation := self._tags.get(tag):
+                    softened = generation[HARD] + new_generation()[SOFT]
+                    self._tags.put(tag, softened, math.inf if soft else 0)
+
+    async def lock(self, key: str, token: bytes, ttl: float, unique: bool) -> bool:
+        with self._mutex:
+            return self._holder(key).get(key) is None and self._locks.put(key, token, ttl)
+
+    async def unlock(self, key: str, token: bytes | None) -> bool:
+        with self._mutex:
+            if (holder := self._locks.get(key)) is None or token not in (None, holder):
+                return False
+            self._locks.put(key, holder, 0)
+        self.wakeups.wake([key])
+        return True
+
+    async def extend_lock(self, key: str, token: bytes, ttl: float, replace: bool) -> bool:
+        with self._mutex:
+            left = self._locks.left(key)
+            if left is None or left == math.inf or self._locks.get(key) != token:
+                return False
+            return self._locks.put(key, token, (ttl or left) if replace else left + ttl)
