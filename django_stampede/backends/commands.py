@@ -1,0 +1,170 @@
+"""Django's plain cache commands, made aware of trailers, tags and leases."""
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from django.core.cache.backends.base import DEFAULT_TIMEOUT
+
+from django_stampede.backends.base import Backend
+from django_stampede.core.entry import INTEGER, Entry
+from django_stampede.core.modes import Mode
+from django_stampede.core.store import Condition, NotAnInteger, Source
+from django_stampede.core.waiting import clock
+
+
+class Commands:
+    """Takes keys as the caller wrote them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def ttl(self, timeout: Any) -> float:
+        if timeout is DEFAULT_TIMEOUT:
+            timeout = self.backend.default_timeout
+        return math.inf if timeout is None else max(0, int(timeout * 1000)) / 1000
+
+    async def _live(self, mode: Mode, key: str, source: Source = "primary") -> Entry | None:
+        entry = await self.backend._runtime.reader.one(mode.store, key, (), source)
+        return None if entry is None or entry.dead else entry
+
+    def _value(self, entry: Entry) -> Any:
+        runtime = self.backend._runtime
+        runtime.note_part(entry)
+        return runtime.codec.value(entry)
+
+    async def get(self, mode: Mode, key: Any, default: Any, version: int | None) -> Any:
+        entry = await self._live(mode, self.backend._key(key, version), "replica")
+        return default if entry is None else self._value(entry)
+
+    async def get_many(
+        self, mode: Mode, keys: Iterable[Any], version: int | None
+    ) -> dict[Any, Any]:
+        names = {self.backend._key(key, version): key for key in keys}
+        entries = await self.backend._runtime.reader.many(mode.store, list(names), (), "replica")
+        found = zip(names.values(), entries, strict=True)
+        return {name: self._value(entry) for name, entry in found if entry and not entry.dead}
+
+    async def _invalid_entry(
+        self, mode: Mode, key: str, source: Source
+    ) -> tuple[bool, Entry | None]:
+        """Whether the key exists, and its entry if that only looks as if it did."""
+        expires_in, raw = await mode.store.probe(key, source)
+        if raw is None:
+            return expires_in is not None, None
+        entry = Entry(raw)
+        entry.check_tags(
+            dict(
+                zip(entry.tags, await mode.store.read((), list(entry.tags), "primary"), strict=True)
+            )
+        )
+        return True, entry if entry.dead else None
+
+    async def has_key(self, mode: Mode, key: Any, version: int | None) -> bool:
+        exists, invalid = await self._invalid_entry(
+            mode, self.backend._key(key, version), "replica"
+        )
+        return exists and not invalid
+
+    async def set(
+        self, mode: Mode, key: Any, value: Any, timeout: Any, version: int | None, when: Condition
+    ) -> bool:
+        key, ttl = self.backend._key(key, version), self.ttl(timeout)
+        values = {key: self.backend._runtime.codec.plain(value)}
+        if when != "absent":
+            return bool(await mode.store.write(values, ttl, when if ttl else "always"))
+        if ttl and await mode.store.write(values, ttl, "absent"):
+            return True
+        exists, invalid = await self._invalid_entry(mode, key, "primary")
+        if not ttl:
+            return not exists or bool(invalid)
+        return invalid is not None and bool(await mode.store.write(values, ttl, invalid.mark))
+
+    async def set_many(
+        self, mode: Mode, data: Mapping[Any, Any], timeout: Any, version: int | None
+    ) -> None:
+        encode = self.backend._runtime.codec.plain
+        values = {self.backend._key(key, version): encode(value) for key, value in data.items()}
+        await mode.store.write(values, self.ttl(timeout))
+
+    async def delete(self, mode: Mode, key: Any, version: int | None, prefix: str | None) -> bool:
+        return bool(await mode.store.write({self.backend._key(key, version, prefix): b""}, 0))
+
+    async def delete_many(self, mode: Mode, keys: Iterable[Any], version: int | None) -> int:
+        return await mode.store.write({self.backend._key(key, version): b"" for key in keys}, 0)
+
+    async def delete_pattern(
+        self, mode: Mode, pattern: str, version: int | None, prefix: str | None, batch: int | None
+    ) -> int:
+        pattern = self.backend._pattern(pattern, version, prefix)
+        return await mode.store.remove_matching(pattern, batch or self.backend._scan_batch)
+
+    async def clear(self, mode: Mode) -> None:
+        await mode.store.clear()
+
+    async def touch(self, mode: Mode, key: Any, timeout: Any, version: int | None) -> bool:
+        key, ttl = self.backend._key(key, version), self.ttl(timeout)
+        if not ttl:
+            return bool(await mode.store.write({key: b""}, 0))
+        changed = await mode.store.expire(key, ttl)
+        # PERSIST says no to a key that had no expiry, but touch() asks whether the key exists.
+        return (changed or ttl == math.inf) and await self.follow_expiry(mode, key)
+
+    async def follow_expiry(self, mode: Mode, key: str) -> bool:
+        """After an entry's expiry was changed, keep its tags as long. False if it is gone."""
+        expires_in, raw = await mode.store.probe(key, "primary")
+        if expires_in is None or raw is None:
+            return expires_in is not None
+        entry = Entry(raw)
+        current = await mode.store.settle_tags(entry.tags, (), expires_in)
+        entry.check_tags(dict(zip(entry.tags, current, strict=True)))
+        return not entry.dead
+
+    async def incr(
+        self, mode: Mode, key: Any, delta: int, version: int | None, create: bool
+    ) -> Any:
+        name, key = key, self.backend._key(key, version)
+        runtime = self.backend._runtime
+        deadline = clock() + runtime.settings.wait
+        while True:
+            with suppress(NotAnInteger):
+                if (total := await mode.store.increment(key, delta, create)) is None:
+                    raise _not_found(name)
+                return total
+            # It has a trailer, or is no 64-bit integer: add here, and write if it is unchanged.
+            entry = await runtime.reader.one(mode.store, key)
+            if entry is None or entry.dead:
+                if not create:
+                    raise _not_found(name)
+                if await self.set(mode, name, delta, None, version, "absent"):
+                    return delta
+            else:
+                total = runtime.codec.value(entry) + delta
+                payload, flag = runtime.codec.payload(total)
+                raw = (
+                    runtime.codec.plain(total)
+                    if entry.stored_at is None
+                    else entry.rewritten(payload, entry.flags & ~INTEGER | flag).raw
+                )
+                if await mode.store.write({key: raw}, None, entry.mark):
+                    return total
+            if clock() > deadline:
+                raise TimeoutError(f"Cache key {name!r} kept changing while it was incremented.")
+
+    async def incr_version(self, mode: Mode, key: Any, delta: int, version: int | None) -> int:
+        version = self.backend.version if version is None else version
+        name = key.original_key() if hasattr(key, "original_key") else key
+        old, new = self.backend._key(key, version), self.backend._key(name, version + delta)
+        entry = await self._live(mode, old)
+        expires_in = (await mode.store.probe(old, "primary")).expires_in
+        if entry is None or expires_in is None:
+            raise _not_found(key)
+        if new != old:
+            await mode.store.write({new: entry.raw}, expires_in)
+            await mode.store.write({old: b""}, 0)
+        return version + delta
+
+
+def _not_found(key: object) -> ValueError:
+    return ValueError(f"Key '{key}' not found")

@@ -1,0 +1,34 @@
+"""Finding one of our backends by its alias."""
+
+from django.core.cache import DEFAULT_CACHE_ALIAS, caches
+from django.core.cache.backends.dummy import DummyCache
+from django.core.exceptions import ImproperlyConfigured
+
+from django_stampede.backends.locking import LockMethods
+from django_stampede.backends.standard import StandardMethods
+from django_stampede.backends.values import ValueMethods
+
+
+class StampedeBackend(ValueMethods, LockMethods, StandardMethods):
+    """The whole API, whatever the store."""
+
+
+def get_cache(alias: str = DEFAULT_CACHE_ALIAS) -> StampedeBackend:
+    """`caches[alias]`, typed."""
+    backend = caches[alias]
+    if not isinstance(backend, StampedeBackend):
+        raise ImproperlyConfigured(
+            f"The cache {alias!r} is a {type(backend).__name__}, which has no stampede protection. "
+            f'Set CACHES["{alias}"]["BACKEND"] to "django_stampede.cache.StampedeCache", or to '
+            '"django_stampede.locmem.LocMemStampedeCache" where there is no Redis.'
+        )
+    return backend
+
+
+def get_cache_unless_dummy(alias: str | None) -> StampedeBackend | None:
+    """None where caching is switched off with Django's DummyCache."""
+    alias = alias or DEFAULT_CACHE_ALIAS
+    backend = caches[alias]
+    if isinstance(backend, StampedeBackend):
+        return backend
+    return None if isinstance(backend, DummyCache) else get_cache(alias)

@@ -1,0 +1,200 @@
+"""The Redis backend: django-redis' `RedisCache`, with stampede protection."""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+from functools import cache, partial
+from typing import Any
+
+from django.conf import settings as django_settings
+from django.core.cache.backends.base import default_key_func
+from django.core.exceptions import ImproperlyConfigured
+from django.utils.functional import SimpleLazyObject
+from django_redis.cache import RedisCache
+from django_redis.client import DefaultClient, HerdClient
+from django_redis.compressors.identity import IdentityCompressor
+from django_redis.serializers.pickle import PickleSerializer
+from django_redis.util import CacheKey
+from redis import exceptions
+
+from django_stampede import conf
+from django_stampede.backends.commands import Commands
+from django_stampede.backends.delegated import DelegatedCommands, is_stock
+from django_stampede.backends.lookup import StampedeBackend
+from django_stampede.cluster import ClusterClient
+from django_stampede.core.codec import Codec
+from django_stampede.core.entry import MAGIC, Entry
+from django_stampede.core.modes import Mode
+from django_stampede.core.runtime import Runtime
+from django_stampede.core.waiting import Wakeups
+from django_stampede.signals import Emitter
+from django_stampede.stores import faults
+from django_stampede.stores.cluster_topology import ClusterTopology
+from django_stampede.stores.names import Names
+from django_stampede.stores.redis_store import RedisStore
+from django_stampede.stores.servers import Servers
+from django_stampede.stores.topology import GivenClient, Topology
+from django_stampede.stores.transport import AsyncTransport, Transport
+
+HERD_CLIENT_PROBLEM = (
+    "HerdClient wraps values and fakes misses, which would start rebuilds. Remove CLIENT_CLASS "
+    "and use cache.flexible(), which replaces it: it serves stale while one caller refreshes."
+)
+# For django-redis' own pool. redis-py 8 would fail the 101st thread; older ones have no limit.
+INHERITED_CONNECTIONS = 1000
+_is_stock = cache(is_stock)
+
+
+class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
+    def __init__(self, server: Any, params: dict[str, Any]) -> None:
+        RedisCache.__init__(self, server, params)
+        self._stock = _is_stock(self._client_cls)
+        self._scan_batch = getattr(django_settings, "DJANGO_REDIS_SCAN_ITERSIZE", self._scan_batch)
+        self._writes_to_replicas = not params.get("OPTIONS", {}).get("REPLICA_READ_ONLY", True)
+
+    @property
+    def client(self) -> Any:
+        """django-redis' client, taught to read entries and to keep helper keys out of sight."""
+        if self._client is None:
+            client = self._new_client(max_connections=INHERITED_CONNECTIONS)
+            client.decode = partial(self._decode, client.decode)
+            client.reverse_key = partial(self._reverse_key, client.reverse_key)
+            self._client: Any = client
+        return self._client
+
+    def _new_client(self, **pool_defaults: Any) -> Any:
+        options = dict(self._params.get("OPTIONS", {}))  # a copy, as django-redis changes it
+        if "Blocking" not in options.get("CONNECTION_POOL_CLASS", ""):
+            given = options.get("CONNECTION_POOL_KWARGS", {})
+            options["CONNECTION_POOL_KWARGS"] = {**pool_defaults, **given}
+        return self._client_cls(self._server, {**self._params, "OPTIONS": options}, self)
+
+    def _decode(self, decode: Callable[[Any], Any], raw: Any) -> Any:
+        if isinstance(raw, bytes) and raw.endswith(MAGIC):
+            return self._runtime.codec.value(Entry(raw))
+        return decode(raw)
+
+    def _reverse_key(self, reverse: Callable[[str], str], key: str) -> str | None:
+        return None if key.startswith(Names(self.key_prefix).helpers) else reverse(key)
+
+    def _make_runtime(self, settings: conf.Settings, emit: Emitter) -> Runtime:
+        if issubclass(self._client_cls, HerdClient):
+            raise ImproperlyConfigured(HERD_CLIENT_PROBLEM)
+        self.client  # noqa: B018 - first, so that a shared pool it makes has its defaults
+        client, wakeups = self._new_client(), Wakeups()
+        topology = (ClusterTopology if isinstance(client, ClusterClient) else Topology)(
+            client, emit
+        )
+        servers = Servers(topology, Names(self.key_prefix), wakeups)
+        if settings.local:
+            tracked = self.key_prefix if self.key_func is default_key_func else ""
+            servers.keep_local_copies(settings.local, tracked)
+        plain_pickle = (
+            type(client._serializer) is PickleSerializer
+            and type(client._compressor) is IdentityCompressor
+            and type(client).decode is DefaultClient.decode
+        )
+        codec = Codec(client.encode, client.decode, client._serializer, plain_pickle=plain_pickle)
+        stores = (
+            RedisStore(servers, Transport()),
+            RedisStore(servers, AsyncTransport(topology.async_pool)),
+        )
+        return Runtime(settings, emit, codec, wakeups, stores, servers.disconnect)
+
+    def _key(self, key: Any, version: int | None, prefix: str | None = None) -> str:
+        if not self._stock or isinstance(key, CacheKey):
+            return str(self.client.make_key(key, version, prefix))
+        prefix = self.key_prefix if prefix is None else prefix
+        return str(self.key_func(key, prefix, self.version if version is None else version))
+
+    def _pattern(self, pattern: str, version: int | None, prefix: str | None = None) -> str:
+        return str(self.client.make_pattern(pattern, version, prefix))
+
+    def _commands(self, client: Any = None) -> Commands:
+        if client is None and self._stock and not self._writes_to_replicas:
+            return Commands(self)
+        return DelegatedCommands(self, self.client, client)
+
+    def _ignores(self, error: Exception) -> bool:
+        ignored = self._ignore_exceptions and (
+            faults.is_outage(error)
+            or faults.is_refusal(error)
+            or isinstance(error, exceptions.ConnectionError | exceptions.ResponseError)
+        )
+        if ignored and self._log_ignored_exceptions:
+            self.logger.exception("Exception ignored")
+        return bool(ignored)
+
+    def _lock_connection(self, key: str, client: Any) -> tuple[Mode, Any]:
+        runtime = self._runtime
+        if client is not None:
+            topology = GivenClient(client, runtime.emit)
+            servers = Servers(topology, Names(self.key_prefix), runtime.wakeups)
+            return Mode(RedisStore(servers, Transport())), client
+        return runtime.blocking, SimpleLazyObject(partial(self._redis_for, key))
+
+    def _redis_for(self, key: str) -> Any:
+        client = self.client
+        return client.get_server(key) if hasattr(client, "get_server") else client.get_client()
+
+    def keys(self, search: str, version: int | None = None, client: Any = None) -> Any:
+        found = RedisCache.keys(self, search, version=version, **_given(client))
+        return found and [key for key in found if key is not None]
+
+    def iter_keys(
+        self,
+        search: str,
+        itersize: int | None = None,
+        client: Any = None,
+        version: int | None = None,
+    ) -> Iterator[str]:
+        found = RedisCache.iter_keys(
+            self, search, itersize=itersize, version=version, **_given(client)
+        )
+        return (key for key in found or () if key is not None)
+
+    def persist(self, key: str, version: int | None = None, client: Any = None) -> Any:
+        return self._change_expiry(RedisCache.persist, key, version, client)
+
+    def expire(
+        self, key: str, timeout: int | timedelta, version: int | None = None, client: Any = None
+    ) -> Any:
+        return self._change_expiry(RedisCache.expire, key, version, client, timeout)
+
+    def pexpire(
+        self, key: str, timeout: int | timedelta, version: int | None = None, client: Any = None
+    ) -> Any:
+        return self._change_expiry(RedisCache.pexpire, key, version, client, timeout)
+
+    def expire_at(
+        self, key: str, when: int | datetime, version: int | None = None, client: Any = None
+    ) -> Any:
+        return self._change_expiry(RedisCache.expire_at, key, version, client, when)
+
+    def pexpire_at(
+        self, key: str, when: int | datetime, version: int | None = None, client: Any = None
+    ) -> Any:
+        return self._change_expiry(RedisCache.pexpire_at, key, version, client, when)
+
+    def _change_expiry(
+        self, method: Callable[..., Any], key: str, version: int | None, client: Any, *when: Any
+    ) -> Any:
+        if changed := method(self, key, *when, version=version, **_given(client)):
+            self._do(self._after_expiry_change(self._key(key, version)))
+        return changed
+
+    async def _after_expiry_change(self, key: str) -> None:
+        mode = self._runtime.blocking
+        mode.store.forget([key])
+        if not await Commands(self).follow_expiry(mode, key):
+            await mode.store.revoke([key])  # a time in the past is a removal
+
+    def close(self, **kwargs: Any) -> None:
+        if self._client is not None:  # called after each request, so it must not build one
+            RedisCache.close(self, **kwargs)
+
+    async def aclose(self, **kwargs: Any) -> None:
+        self.close(**kwargs)
+
+
+def _given(client: Any) -> dict[str, Any]:
+    return {} if client is None else {"client": client}

@@ -1,0 +1,66 @@
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning
+from django.utils.module_loading import import_string
+from django_redis.client import HerdClient
+
+from django_stampede import conf
+from django_stampede.backends.lookup import StampedeBackend
+from django_stampede.cache import HERD_CLIENT_PROBLEM
+from django_stampede.cluster import ClusterClient
+
+
+def is_subclass(path: object, base: type) -> bool:
+    try:
+        found = import_string(str(path))
+    except ImportError:
+        return False  # Django reports that itself
+    return isinstance(found, type) and issubclass(found, base)
+
+
+def check_caches(**kwargs: Any) -> list[CheckMessage]:
+    return [
+        message
+        for alias, given in settings.CACHES.items()
+        for message in _check_cache(alias, given)
+    ]
+
+
+def _check_cache(alias: str, given: Mapping[str, Any]) -> Iterator[CheckMessage]:
+    name, options = f'CACHES["{alias}"]', given.get("OPTIONS", {})
+    if not is_subclass(given.get("BACKEND"), StampedeBackend):
+        if "STAMPEDE" in given:
+            yield Warning(
+                f"{name} has STAMPEDE settings, which its BACKEND ignores.",
+                hint='Set BACKEND to "django_stampede.cache.StampedeCache".',
+                id="stampede.W001",
+            )
+        return
+    try:
+        conf.load(conf.Settings, given.get("STAMPEDE", {}), f'{name}["STAMPEDE"]')
+    except conf.InvalidSettings as error:
+        yield from (Error(problem, id="stampede.E001") for problem in error.problems)
+    if "STAMPEDE" in options:
+        yield Error(
+            f'{name} has "STAMPEDE" inside "OPTIONS", where it is not read.',
+            hint='Move it up, beside "OPTIONS".',
+            id="stampede.E002",
+        )
+    if is_subclass(options.get("CLIENT_CLASS"), HerdClient):
+        yield Error(f"{name}: {HERD_CLIENT_PROBLEM}", id="stampede.E003")
+    if options.get("CONNECTION_POOL_KWARGS", {}).get("decode_responses"):
+        yield Error(
+            f"{name} sets decode_responses, but entries are bytes.",
+            hint="Remove it from CONNECTION_POOL_KWARGS.",
+            id="stampede.E004",
+        )
+    _, opened, rest = given.get("KEY_PREFIX", "").partition("{")
+    if opened and rest.find("}") < 1 and is_subclass(options.get("CLIENT_CLASS"), ClusterClient):
+        yield Error(
+            f"{name} has an empty or unclosed hash tag in KEY_PREFIX, which would put a value and "
+            "its lease in different Cluster slots.",
+            hint="Remove the braces, or put a name between them.",
+            id="stampede.E005",
+        )

@@ -1,0 +1,88 @@
+"""A django-redis CLIENT_CLASS for Redis Cluster."""
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import redis
+from django.core.exceptions import ImproperlyConfigured
+from django_redis.client import DefaultClient
+from redis.backoff import ConstantBackoff
+from redis.cluster import ClusterNode, RedisCluster
+from redis.connection import parse_url
+from redis.retry import Retry
+
+from django_stampede.stores.topology import with_deadlines
+
+# Each node's pool. The backend has its own, lower limit, which queues instead of failing.
+NODE_CONNECTIONS = 1000
+_clusters: dict[tuple[int, str], RedisCluster] = {}
+_connecting: dict[tuple[int, str], threading.Lock] = {}
+
+
+class ClusterClient(DefaultClient):  # type: ignore[misc]
+    """LOCATION names one or more nodes; the rest are discovered. Reads go to the primaries."""
+
+    def get_next_client_index(self, write: bool = True, tried: list[int] | None = None) -> int:
+        return 0
+
+    def connect(self, index: int = 0) -> RedisCluster:
+        kwargs = self._cluster_arguments()
+        identity = os.getpid(), repr((self._server, kwargs))
+        if identity not in _clusters:
+            # One thread discovers the nodes. If that hangs, the others do not queue behind it.
+            lock = _connecting.setdefault(identity, threading.Lock())
+            locked = lock.acquire(timeout=kwargs["socket_connect_timeout"])
+            try:
+                if identity not in _clusters:
+                    _clusters.setdefault(identity, self._discover(kwargs))
+            finally:
+                if locked:
+                    lock.release()
+        return _clusters[identity]
+
+    def _cluster_arguments(self) -> dict[str, Any]:
+        options = with_deadlines(self._options)
+        credentials = {"username": options.get("USERNAME"), "password": options.get("PASSWORD")}
+        return {
+            **{name: value for name, value in credentials.items() if value},
+            **options["CONNECTION_POOL_KWARGS"],
+            "max_connections": NODE_CONNECTIONS,
+            **options.get("REDIS_CLIENT_KWARGS", {}),
+        }
+
+    def _discover(self, kwargs: dict[str, Any]) -> RedisCluster:
+        first = self._server[0]
+        addresses = [parse_url(url) for url in self._server]
+        if any(address.get("db") or "path" in address for address in addresses):
+            raise ImproperlyConfigured(
+                "Redis Cluster has only database 0, over TCP. Write each LOCATION as "
+                "redis://host:port, and keep caches apart with KEY_PREFIX."
+            )
+        defaults = {
+            "retry": Retry(ConstantBackoff(0.05), 1),
+            "require_full_coverage": False,  # one primary's outage should not be everyone's
+            "dynamic_startup_nodes": False,
+        }
+        if redis.VERSION < (6,):
+            del defaults["retry"]
+            defaults["cluster_error_retry_attempts"] = 1
+        nodes = [ClusterNode(a["host"], a.get("port", 6379)) for a in addresses[1:]]
+        return RedisCluster(url=first, startup_nodes=nodes, **defaults | kwargs)  # type: ignore[arg-type]
+
+    def disconnect(self, index: int = 0, client: Any = None) -> None:
+        """Leaves it open: the whole process shares one cluster client."""
+
+    def get_many(
+        self, keys: Iterable[Any], version: int | None = None, client: Any = None
+    ) -> dict[Any, Any]:
+        names = {self.make_key(key, version=version): key for key in keys}
+        found = (client or self.get_client()).mget_nonatomic(list(names)) if names else []
+        pairs = zip(names.values(), found, strict=True)
+        return {key: self.decode(raw) for key, raw in pairs if raw is not None}
+
+    def keys(self, search: str, version: int | None = None, client: Any = None) -> list[Any]:
+        pattern = self.make_pattern(search, version=version)
+        found = (client or self.get_client()).keys(pattern, target_nodes=RedisCluster.PRIMARIES)
+        return [self.reverse_key(key.decode()) for key in found]

@@ -1,0 +1,370 @@
+"""Named locks, on the same Redis key and with the same token rules as redis-py's."""
+
+import logging
+import math
+import threading
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from types import SimpleNamespace, TracebackType
+from typing import Any, Literal, Self, TypeVar, overload
+
+import redis.lock
+from redis.exceptions import LockError, LockNotOwnedError
+
+from django_stampede import conf
+from django_stampede.core.lifetimes import Ttl
+from django_stampede.core.modes import Detached, Mode, drive, is_async
+from django_stampede.core.runtime import Runtime
+from django_stampede.core.waiting import clock
+from django_stampede.exceptions import LockTimeout
+
+logger = logging.getLogger("django_stampede")
+T = TypeVar("T")
+
+
+def _new_token() -> bytes:
+    return uuid.uuid4().hex.encode()
+
+
+class BaseLock:
+    """The steps that the sync and the async lock share."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        blocking_mode: Mode,
+        name: str,
+        timeout: Ttl,
+        *,
+        renew: bool,
+        owner: str | None,
+        sleep: float,
+        blocking: bool,
+        blocking_timeout: Ttl,
+        thread_local: bool,
+    ) -> None:
+        if owner is not None and not (isinstance(owner, str) and owner):
+            raise TypeError(f"owner must be a non-empty string, not {owner!r}.")
+        seconds = None if timeout is None else conf.duration(timeout, "timeout")
+        self.name = name
+        self.timeout = seconds or (runtime.settings.lease if renew else None)
+        self.sleep = conf.duration(sleep, "sleep")
+        self.blocking = blocking
+        self.blocking_timeout: float | None = None
+        if blocking_timeout is not None:
+            self.blocking_timeout = _limit(blocking_timeout)
+        self.thread_local = thread_local
+        self.local: Any = threading.local() if thread_local else SimpleNamespace()
+        self.local.token = None
+        self._runtime = runtime
+        self._blocking_mode = blocking_mode
+        self._renews = renew
+        self._renewals: dict[bytes, Any] = {}
+        self._fixed_token = owner.encode() if owner else None
+        self._last_token = self._fixed_token or _new_token()
+        self._unused_tokens = [self._last_token]
+
+    @property
+    def owner(self) -> str:
+        """What `restore_lock()` needs to release this lock from elsewhere."""
+        return (self._token or self._last_token).decode()
+
+    @property
+    def _token(self) -> bytes | None:
+        return getattr(self.local, "token", None)
+
+    async def _acquire(
+        self,
+        mode: Mode,
+        sleep: float | None = None,
+        blocking: bool | None = None,
+        blocking_timeout: Ttl = None,
+        token: str | bytes | None = None,
+    ) -> bool:
+        limit = self.blocking_timeout if blocking_timeout is None else _limit(blocking_timeout)
+        if not (self.blocking if blocking is None else blocking):
+            limit = 0
+        deadline = clock() + (math.inf if limit is None else limit)
+        given = (token.encode() if isinstance(token, str) else token) or self._fixed_token
+        try:
+            attempt = given or self._unused_tokens.pop()
+        except IndexError:
+            attempt = _new_token()
+        if await self._try(mode, attempt, unique=not given) or (
+            limit != 0
+            and await self._queue(mode, attempt, not given, sleep or self.sleep, deadline)
+        ):
+            return True
+        if not given and not self._unused_tokens:
+            self._unused_tokens.append(attempt)
+        return False
+
+    async def _try(self, mode: Mode, token: bytes, unique: bool) -> bool:
+        try:
+            if not await mode.store.lock(self.name, token, self.timeout or math.inf, unique):
+                return False
+        except BaseException as error:
+            if unique and not isinstance(error, Exception):  # cancelled: it may have got through
+                with suppress(Exception):
+                    await mode.store.unlock(self.name, token)
+            raise
+        self.local.token = self._last_token = token
+        if self._renews and (timeout := self.timeout):
+            store = self._blocking_mode.store
+
+            def renew() -> bool:
+                store.check([self.name])
+                return drive(store.extend_lock(self.name, token, timeout, replace=True))
+
+            self._renewals[token] = self._runtime.renewer.keep(timeout, renew, lambda: None)
+        return True
+
+    async def _queue(
+        self, mode: Mode, token: bytes, unique: bool, sleep: float, deadline: float
+    ) -> bool:
+        with self._runtime.turnstiles.line(self.name) as line:
+            if not await line.acquire(mode.wait, deadline - clock()):
+                return False
+            try:
+                self._runtime.blocking.store.listen(self.name)
+                while True:
+                    with self._runtime.wakeups.watch([self.name]) as woken:
+                        if await self._try(mode, token, unique):
+                            return True
+                        if (left := deadline - clock()) <= 0:
+                            return False
+                        # An expiry, or plain django-redis' release, is not announced.
+                        await mode.wait(woken, min(sleep, left))
+            finally:
+                line.release()
+
+    async def _insist(self, mode: Mode, blocking: bool | None = None, seconds: Ttl = None) -> None:
+        if not await self._acquire(mode, blocking=blocking, blocking_timeout=seconds):
+            raise LockTimeout(
+                f"The lock {self.name!r} is still held by someone else. Wait longer, or give "
+                "the lock a shorter timeout so that a dead holder's runs out sooner.",
+                lock_name=self.name,
+            )
+
+    def _held_token(self, action: str) -> bytes:
+        if (token := self._token) is None:
+            raise LockError(f"Cannot {action} the lock {self.name!r}: it is not held.", self.name)
+        return token
+
+    def _not_owned(self, action: str) -> LockNotOwnedError:
+        message = f"Cannot {action} the lock {self.name!r}: it ran out, or was never this owner's."
+        return LockNotOwnedError(message, lock_name=self.name)
+
+    async def _release(self, mode: Mode, token: bytes | None = None) -> None:
+        token = token or self._held_token("release")
+        self._runtime.renewer.drop(self._renewals.pop(token, None))
+        # Cleared first: once the lock is free, a caller that shares this object may take it.
+        if self._token == token:
+            self.local.token = None
+        if not await mode.store.unlock(self.name, token):
+            raise self._not_owned("release")
+
+    async def _force_release(self, mode: Mode) -> None:
+        self._runtime.renewer.drop(self._renewals.pop(self._token or b"", None))
+        self.local.token = None
+        await mode.store.unlock(self.name, None)
+
+    async def _extend(self, mode: Mode, seconds: Ttl, replace: bool) -> Literal[True]:
+        token = self._held_token("extend")
+        if self.timeout is None:
+            raise LockError(f"Cannot extend the lock {self.name!r}: it has no timeout.", self.name)
+        if not await mode.store.extend_lock(
+            self.name, token, conf.seconds(seconds, "The time"), replace
+        ):
+            raise self._not_owned("extend")
+        return True
+
+    async def _holder(self, mode: Mode) -> bytes | None:
+        return await mode.store.get(self.name, "primary")
+
+    async def _owned(self, mode: Mode) -> bool:
+        return self._token is not None and await self._holder(mode) == self._token
+
+    async def _get(self, mode: Mode, callback: Callable[[], Any] | None) -> Any:
+        self._check(callback)
+        return await self._acquire(mode, blocking=False) and await self._run(mode, callback)
+
+    async def _block(self, mode: Mode, seconds: Ttl, callback: Callable[[], Any] | None) -> Any:
+        self._check(callback)
+        await self._insist(mode, True, math.inf if seconds is None else seconds)
+        return await self._run(mode, callback)
+
+    def _check(self, callback: object) -> None:
+        if callback is not None and not callable(callback):
+            raise TypeError(f"The callback must be callable, not {callback!r}.")
+
+    async def _run(self, mode: Mode, callback: Callable[[], Any] | None) -> Any:
+        if callback is None:
+            return True
+        token = self._token
+        try:
+            result = await mode.call(callback)
+        except Detached as cancelled:  # still running, so it still needs the lock
+            cancelled.running.add_done_callback(
+                lambda _: drive(self._release_quietly(self._blocking_mode, token))
+            )
+            raise
+        except BaseException:
+            await self._release_quietly(mode, token)
+            raise
+        await self._release_quietly(mode, token)
+        return result
+
+    async def _release_quietly(self, mode: Mode, token: bytes | None) -> None:
+        try:
+            await self._release(mode, token)
+        except LockError:
+            logger.warning(
+                "The lock %r ran out while its holder was still working. "
+                "Give it a longer timeout, or renew=True.",
+                self.name,
+            )
+        except Exception as error:
+            logger.warning("Could not release the lock %r: %s", self.name, error)
+
+    async def _exit(self, mode: Mode, error: BaseException | None) -> None:
+        if error is None:
+            await self._release(mode)
+        else:  # the body's own error matters more than a lock that ran out
+            await self._release_quietly(mode, None)
+
+
+def _limit(seconds: Ttl) -> float:
+    return conf.wait_limit(seconds, "The time to wait")
+
+
+class Lock(BaseLock, redis.lock.Lock):
+    redis: Any = None
+    raise_on_release_error = True
+
+    def _check(self, callback: object) -> None:
+        super()._check(callback)
+        if callback is not None and is_async(callback):
+            raise TypeError("lock() cannot run an async callback. Use alock().")
+
+    @overload
+    def get(self) -> bool: ...
+    @overload
+    def get(self, callback: Callable[[], T]) -> T | Literal[False]: ...
+    def get(self, callback: Callable[[], Any] | None = None) -> Any:
+        """Try once. With a callback, run it and release."""
+        return drive(self._get(self._blocking_mode, callback))
+
+    @overload
+    def block(self, seconds: Ttl) -> Literal[True]: ...
+    @overload
+    def block(self, seconds: Ttl, callback: Callable[[], T]) -> T: ...
+    def block(self, seconds: Ttl, callback: Callable[[], Any] | None = None) -> Any:
+        """Wait for the lock or raise LockTimeout. With a callback, run it and release."""
+        return drive(self._block(self._blocking_mode, seconds, callback))
+
+    def acquire(
+        self,
+        sleep: float | None = None,
+        blocking: bool | None = None,
+        blocking_timeout: Ttl = None,
+        token: str | bytes | None = None,
+    ) -> bool:
+        return drive(self._acquire(self._blocking_mode, sleep, blocking, blocking_timeout, token))
+
+    def release(self) -> None:
+        drive(self._release(self._blocking_mode))
+
+    def force_release(self) -> None:
+        """Free the lock, whoever holds it."""
+        drive(self._force_release(self._blocking_mode))
+
+    def extend(self, additional_time: Ttl, replace_ttl: bool = False) -> Literal[True]:
+        return drive(self._extend(self._blocking_mode, additional_time, replace_ttl))
+
+    def reacquire(self) -> Literal[True]:
+        return drive(self._extend(self._blocking_mode, self.timeout, replace=True))
+
+    def do_release(self, expected_token: str | bytes) -> None:
+        token = expected_token.encode() if isinstance(expected_token, str) else expected_token
+        drive(self._release(self._blocking_mode, token))
+
+    def locked(self) -> bool:
+        return drive(self._holder(self._blocking_mode)) is not None
+
+    def owned(self) -> bool:
+        return drive(self._owned(self._blocking_mode))
+
+    def __enter__(self) -> Self:
+        drive(self._insist(self._blocking_mode))
+        return self
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        drive(self._exit(self._blocking_mode, exc_value))
+
+
+class AsyncLock(BaseLock):
+    """The methods of `Lock`, awaited."""
+
+    @overload
+    async def get(self) -> bool: ...
+    @overload
+    async def get(self, callback: Callable[[], Awaitable[T]]) -> T | Literal[False]: ...
+    @overload
+    async def get(self, callback: Callable[[], T]) -> T | Literal[False]: ...
+    async def get(self, callback: Callable[[], Any] | None = None) -> Any:
+        return await self._get(self._runtime.awaiting, callback)
+
+    @overload
+    async def block(self, seconds: Ttl) -> Literal[True]: ...
+    @overload
+    async def block(self, seconds: Ttl, callback: Callable[[], Awaitable[T]]) -> T: ...
+    @overload
+    async def block(self, seconds: Ttl, callback: Callable[[], T]) -> T: ...
+    async def block(self, seconds: Ttl, callback: Callable[[], Any] | None = None) -> Any:
+        return await self._block(self._runtime.awaiting, seconds, callback)
+
+    async def acquire(
+        self,
+        sleep: float | None = None,
+        blocking: bool | None = None,
+        blocking_timeout: Ttl = None,
+        token: str | bytes | None = None,
+    ) -> bool:
+        return await self._acquire(self._runtime.awaiting, sleep, blocking, blocking_timeout, token)
+
+    async def release(self) -> None:
+        await self._release(self._runtime.awaiting)
+
+    async def force_release(self) -> None:
+        await self._force_release(self._runtime.awaiting)
+
+    async def extend(self, additional_time: Ttl, replace_ttl: bool = False) -> Literal[True]:
+        return await self._extend(self._runtime.awaiting, additional_time, replace_ttl)
+
+    async def reacquire(self) -> Literal[True]:
+        return await self._extend(self._runtime.awaiting, self.timeout, replace=True)
+
+    async def locked(self) -> bool:
+        return await self._holder(self._runtime.awaiting) is not None
+
+    async def owned(self) -> bool:
+        return await self._owned(self._runtime.awaiting)
+
+    async def __aenter__(self) -> Self:
+        await self._insist(self._runtime.awaiting)
+        return self
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._exit(self._runtime.awaiting, exc_value)
