@@ -1,0 +1,108 @@
+import copy
+import uuid
+from contextlib import ExitStack
+
+import pytest
+from django.core.cache import caches
+from hypothesis import settings as hypothesis_settings
+
+from django_stampede.signals import cache_event
+from testproject.servers import RedisServer
+from tests.support import topologies
+from tests.support.callers import Awaited, running_loop
+from tests.support.processes import children
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def deploy():
+    """`deploy(name)` gives that topology's servers, which all tests share."""
+    running = {}
+    with ExitStack() as stack:
+
+        def get(name):
+            if name not in running:
+                running[name] = stack.enter_context(getattr(topologies, name)())
+            return running[name]
+
+        yield get
+
+
+@pytest.fixture
+def deployment(deploy):
+    return deploy("standalone")
+
+
+@pytest.fixture
+def configure(settings, deployment):
+    """`configure(LEASE=1, params={"VERSION": 2})` sets up the default cache, and returns it."""
+    prefix = uuid.uuid4().hex[:8]
+
+    def configure(base=None, options=None, params=None, **stampede):
+        config = {
+            "KEY_PREFIX": prefix,
+            **copy.deepcopy(base or deployment.config),
+            **(params or {}),
+        }
+        config["OPTIONS"] = {**config.get("OPTIONS", {}), **(options or {})}
+        config["STAMPEDE"] = {**config.get("STAMPEDE", {}), **stampede}
+        settings.CACHES = {"default": config}
+        return caches["default"]
+
+    return configure
+
+
+@pytest.fixture
+def cache(configure):
+    return configure()
+
+
+@pytest.fixture
+def server(deployment):
+    """A raw client for the server behind `cache`."""
+    with deployment.primaries[0].client() as client:
+        yield client
+
+
+@pytest.fixture
+def start_server():
+    """Servers of the test's own, to stop or to set up awkwardly."""
+    with ExitStack() as stack:
+        yield lambda *config, **kwargs: stack.enter_context(RedisServer(*config, **kwargs))
+
+
+@pytest.fixture(scope="session")
+def loop():
+    with running_loop() as loop:
+        yield loop
+
+
+@pytest.fixture(params=["sync", "async"])
+def flavour(request):
+    return request.param
+
+
+@pytest.fixture
+def flavoured(flavour, loop):
+    """`flavoured(cache)` is the cache itself, or its async twins under the sync names."""
+    return lambda cache: cache if flavour == "sync" else Awaited(cache, loop)
+
+
+@pytest.fixture
+def start_process(settings, flavour):
+    with children(lambda: settings.CACHES["default"], flavour) as start:
+        yield start
+
+
+@pytest.fixture
+def events():
+    heard = []
+
+    def receiver(sender, event, **kwargs):
+        heard.append(event)
+
+    cache_event.connect(receiver)
+    yield heard
+    cache_event.disconnect(receiver)
