@@ -2,12 +2,20 @@
 
 from django_stampede.backends.lookup import get_cache
 from django_stampede.core.entry import EntryInfo
+from django_stampede.decorators import cache_exempt, cache_flexible
 from django_stampede.exceptions import (
     LockTimeout,
     RebuildFailed,
     RecursiveRebuild,
     StampedeError,
     WaitTimeout,
+)
+from django_stampede.functions import memoize
+from django_stampede.pages.invalidation import (
+    ainvalidate_fragment,
+    ainvalidate_url,
+    invalidate_fragment,
+    invalidate_url,
 )
 
 __all__ = [
@@ -17,5 +25,12 @@ __all__ = [
     "RecursiveRebuild",
     "StampedeError",
     "WaitTimeout",
+    "ainvalidate_fragment",
+    "ainvalidate_url",
+    "cache_exempt",
+    "cache_flexible",
     "get_cache",
+    "invalidate_fragment",
+    "invalidate_url",
+    "memoize",
 ]

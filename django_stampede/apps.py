@@ -1,7 +1,7 @@
 from django.apps import AppConfig
 from django.core import checks
 
-from django_stampede.checks import check_caches
+from django_stampede.checks import check_caches, check_pages
 
 
 class StampedeConfig(AppConfig):
@@ -10,3 +10,4 @@ class StampedeConfig(AppConfig):
 
     def ready(self) -> None:
         checks.register(check_caches, checks.Tags.caches)
+        checks.register(check_pages, checks.Tags.caches)

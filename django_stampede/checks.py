@@ -2,6 +2,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from django.conf import settings
+from django.core.cache.backends.dummy import DummyCache
 from django.core.checks import CheckMessage, Error, Warning
 from django.utils.module_loading import import_string
 from django_redis.client import HerdClient
@@ -10,6 +11,9 @@ from django_stampede import conf
 from django_stampede.backends.lookup import StampedeBackend
 from django_stampede.cache import HERD_CLIENT_PROBLEM
 from django_stampede.cluster import ClusterClient
+from django_stampede.pages.config import SiteSettings
+
+MIDDLEWARE = "django_stampede.middleware.FlexibleCacheMiddleware"
 
 
 def is_subclass(path: object, base: type) -> bool:
@@ -63,4 +67,38 @@ def _check_cache(alias: str, given: Mapping[str, Any]) -> Iterator[CheckMessage]
             "its lease in different Cluster slots.",
             hint="Remove the braces, or put a name between them.",
             id="stampede.E005",
+        )
+
+
+def check_pages(**kwargs: Any) -> list[CheckMessage]:
+    try:
+        site = conf.load(SiteSettings, getattr(settings, "STAMPEDE_PAGES", {}), "STAMPEDE_PAGES")
+    except conf.InvalidSettings as error:
+        return [Error(problem, id="stampede.E006") for problem in error.problems]
+    return list(_check_middleware(list(settings.MIDDLEWARE or ()), site.cache))
+
+
+def _check_middleware(stack: list[str], alias: str) -> Iterator[CheckMessage]:
+    ours = [i for i, path in enumerate(stack) if is_subclass(path, import_string(MIDDLEWARE))]
+    if not ours:
+        return
+    if later := stack[ours[0] + 1 :]:
+        yield Error(
+            f"FlexibleCacheMiddleware is not last in MIDDLEWARE, so a hit would skip the view "
+            f"checks of {', '.join(later)}.",
+            hint="Move it to the end.",
+            id="stampede.E007",
+        )
+    backend = settings.CACHES.get(alias, {}).get("BACKEND")
+    if not (is_subclass(backend, StampedeBackend) or is_subclass(backend, DummyCache)):
+        yield Error(
+            f"FlexibleCacheMiddleware cannot use the cache {alias!r}, which is a {backend}.",
+            hint=f'Set CACHES["{alias}"]["BACKEND"] to "django_stampede.cache.StampedeCache".',
+            id="stampede.E008",
+        )
+    if any(path.startswith("django.middleware.cache.") for path in stack):
+        yield Warning(
+            "Django's own cache middleware is installed too, and follows none of our rules.",
+            hint="Remove UpdateCacheMiddleware and FetchFromCacheMiddleware.",
+            id="stampede.W002",
         )

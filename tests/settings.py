@@ -4,6 +4,7 @@ TIME_ZONE = "UTC"
 LANGUAGE_CODE = "en"
 LANGUAGES = [("en", "English"), ("de", "Deutsch")]
 ALLOWED_HOSTS = ["testserver", "127.0.0.1", ".example"]
+ROOT_URLCONF = "tests.support.site"
 STATIC_URL = "/static/"
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 INSTALLED_APPS = [

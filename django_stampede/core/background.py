@@ -15,8 +15,8 @@ from django_stampede.core.waiting import Gate, clock, start_thread
 logger = logging.getLogger("django_stampede")
 IDLE_EXIT = 30.0
 
-# While this is not empty, jobs go into its last list instead of the pool. For tests.
-captures: list[list["Job"]] = []
+# While this is not empty, jobs go to its last function instead of the pool. For tests.
+captures: list[Callable[["Job"], None]] = []
 
 
 class Job:
@@ -78,7 +78,7 @@ class Background:
 
     def submit(self, job: Job) -> bool:
         if captures:
-            captures[-1].append(job)
+            captures[-1](job)
             return True
         with self._changed:
             # Up to as many threads again stand in for those that a hung callback holds.

@@ -1,0 +1,174 @@
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.core.exceptions import ImproperlyConfigured
+from django.http import HttpRequest
+
+from django_stampede import conf
+from django_stampede.core.keying import dotted_name
+from django_stampede.core.lifetimes import Seconds, Ttl, parse_lifetime
+from django_stampede.core.modes import drive
+from django_stampede.core.plans import UNSET, JitterArg, Unset
+from django_stampede.core.tags import Tags, parse_tags
+from django_stampede.pages.cacheability import (
+    authenticators_of,
+    has_unknown_authenticator,
+)
+from django_stampede.pages.config import Policy
+from django_stampede.pages.engine import bypass, serve
+from django_stampede.pages.marks import DECORATED, EXEMPT, HANDLED, WATCHED
+from django_stampede.pages.orders import Render
+from django_stampede.pages.replay import template_response_hooks
+
+View = TypeVar("View", bound=Callable[..., Any])
+Handler = Callable[[HttpRequest, Render, bool, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def cache_flexible(
+    fresh: Ttl,
+    total: Ttl | Unset = UNSET,
+    *,
+    cache: str | None = None,
+    key_prefix: str | None = None,
+    jitter: JitterArg = UNSET,
+    tags: Tags | Callable[..., Tags] = (),
+    vary_on: Callable[..., object] | Iterable[object] | None = None,
+    per_user: bool = False,
+    browser_ttl: Seconds = 0,
+) -> Callable[[View], View]:
+    """Cache a view's page: fresh for `fresh` seconds, then served stale until `total`."""
+    if callable(fresh):
+        raise TypeError("@cache_flexible needs its times, as in @cache_flexible(60, 600).")
+    if isinstance(fresh, tuple | list):
+        raise TypeError(
+            "@cache_flexible takes its two times apart, as in @cache_flexible(60, 600)."
+        )
+    ttl = fresh, fresh if total is UNSET else total
+    parse_lifetime(ttl)
+    if jitter is not UNSET:
+        conf.parse_jitter(jitter)
+    if not (vary_on is None or callable(vary_on) or isinstance(vary_on, str)):
+        vary_on = list(vary_on) if isinstance(vary_on, Iterable) else [vary_on]
+    policy_for = partial(
+        Policy,
+        ttl,
+        cache=cache,
+        key_prefix=key_prefix,
+        jitter=jitter,
+        tags=tags if callable(tags) else parse_tags(tags),
+        vary_on=vary_on,
+        per_user=per_user,
+        browser_ttl=int(conf.duration(browser_ttl, "browser_ttl")),
+    )
+
+    def decorate(view: View) -> View:
+        owner = _owner(view)
+        policy = policy_for(view=_name(owner or view))
+        unknown = has_unknown_authenticator(authenticators_of(owner or view))
+
+        async def handle(
+            request: Any, render: Render, is_async: bool, args: Any, kwargs: Any
+        ) -> Any:
+            if not isinstance(request, HttpRequest):
+                raise _misplaced(view, request)
+            if getattr(request, HANDLED, False):
+                return await render()  # called by another cached view, as part of its page
+            setattr(request, HANDLED, True)
+            try:
+                return await serve(
+                    request,
+                    policy,
+                    partial(_rendered, request, render, is_async),
+                    is_async=is_async,
+                    view_args=args,
+                    view_kwargs=kwargs,
+                    refusal="authenticator" if unknown else None,
+                )
+            finally:
+                setattr(request, HANDLED, False)
+                setattr(request, DECORATED, True)
+
+        return _wrap(view, handle, "cache_flexible")
+
+    return decorate
+
+
+def cache_exempt(view: View) -> View:
+    """Keep FlexibleCacheMiddleware from caching this view."""
+
+    async def handle(request: Any, render: Render, is_async: bool, args: Any, kwargs: Any) -> Any:
+        request = getattr(request, "_request", request)  # DRF's stand-in
+        if not isinstance(request, HttpRequest):
+            raise _misplaced(view, request)
+        setattr(request, EXEMPT, True)
+        return await bypass(request, render, "exempt")
+
+    return _wrap(view, handle, "cache_exempt")
+
+
+def _owner(view: Any) -> Any:
+    """The view instance, where method_decorator() has bound a method."""
+    return getattr(getattr(view, "func", None), "__self__", None)
+
+
+def _name(view: Any) -> str:
+    view = getattr(view, "view_class", None) or getattr(view, "cls", view)
+    return dotted_name(view if hasattr(view, "__qualname__") else type(view))
+
+
+def _wrap(view: View, handle: Handler, decorator: str) -> View:
+    if isinstance(view, type):
+        raise ImproperlyConfigured(
+            f"@{decorator} cannot go on the class {view.__name__}. Wrap {view.__name__}.as_view(), "
+            'or use @method_decorator(..., name="dispatch").'
+        )
+
+    async def async_wrapper(request: HttpRequest, /, *args: Any, **kwargs: Any) -> Any:
+        return await handle(request, partial(view, request, *args, **kwargs), True, args, kwargs)
+
+    def sync_wrapper(request: HttpRequest, /, *args: Any, **kwargs: Any) -> Any:
+        async def render() -> Any:
+            return view(request, *args, **kwargs)
+
+        return drive(handle(request, render, False, args, kwargs))
+
+    # The dispatch() of an async class-based view is a plain function that returns a coroutine.
+    is_async = iscoroutinefunction(view) or getattr(_owner(view), "view_is_async", False)
+    wrapper = wraps(view)(async_wrapper if is_async else sync_wrapper)
+    setattr(wrapper, DECORATED, True)
+    return cast(View, wrapper)
+
+
+async def _rendered(request: HttpRequest, render: Render, is_async: bool) -> Any:
+    """A TemplateResponse reads the request while it renders, so that must happen in our sight."""
+    response = await render()
+    if asyncio.iscoroutine(response):
+        response.close()
+        raise ImproperlyConfigured(
+            "@cache_flexible is around a sync function that returned a coroutine. Put it directly "
+            "on the async view, or make the decorator between them async."
+        )
+    if getattr(response, "is_rendered", True) or not getattr(request, WATCHED, False):
+        return response
+
+    def finish() -> Any:
+        result = response
+        for hook in template_response_hooks():
+            result = hook(request, result)
+        return result.render()
+
+    return await sync_to_async(finish)() if is_async else finish()
+
+
+def _misplaced(view: Any, first_argument: object) -> ImproperlyConfigured:
+    if hasattr(first_argument, "_request"):
+        advice = "DRF has not finished the response at that point"
+    else:
+        advice = f"its first argument is a {type(first_argument).__name__}, not a request"
+    return ImproperlyConfigured(
+        f"The cache decorator cannot stand directly on {_name(view)}: {advice}. Put it above "
+        '@api_view, around as_view(), or use @method_decorator(..., name="dispatch").'
+    )

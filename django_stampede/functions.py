@@ -1,0 +1,213 @@
+"""`@memoize`."""
+
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from asgiref.sync import markcoroutinefunction, sync_to_async
+from django.core.cache import DEFAULT_CACHE_ALIAS
+
+from django_stampede import conf
+from django_stampede.backends.lookup import StampedeBackend, get_cache_unless_dummy
+from django_stampede.core import writes
+from django_stampede.core.fetch import fetch_value
+from django_stampede.core.keying import Unkeyable, digest, dotted_name, spell
+from django_stampede.core.lifetimes import Seconds, TtlOrWindows
+from django_stampede.core.modes import Mode, drive, is_async
+from django_stampede.core.plans import UNSET, JitterArg, Plan, RefreshArg, WaitArg, make_plan
+from django_stampede.core.tags import Tags, parse_tags
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+S = TypeVar("S")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    key: Callable[..., object] | None
+    cache: str
+    version: int | None
+    fallback: Any
+    tags: Tags | Callable[..., Tags]
+    plan: Callable[..., Plan]
+
+
+class _Done:
+    """Lets callers of a coroutine function write `await f.invalidate()` too."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+
+class Memoized(Generic[P, R]):
+    """A memoized function. Each method takes the function's own arguments."""
+
+    def __init__(self, function: Callable[P, R], options: _Options) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._options = options
+        self._name = dotted_name(function)
+        self._signature = inspect.signature(function)
+        self._is_async = is_async(function)
+        self._bound: tuple[Any, ...] = ()
+        if self._is_async:
+            markcoroutinefunction(self)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Memoized[Concatenate[S, Q], R]", instance: S, owner: type | None = None
+    ) -> "Memoized[Q, R]": ...
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        method = object.__new__(type(self))
+        vars(method).update(vars(self))
+        method._bound = (instance,)
+        # Templates read a callable's signature to tell a missing argument from an error inside.
+        vars(method)["__wrapped__"] = types.MethodType(self._function, instance)
+        return method
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._run(self._fetch, args, kwargs)  # type: ignore[no-any-return]
+
+    def uncached(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function, and leave the cache alone."""
+        return self._callback(args, kwargs)()  # type: ignore[no-any-return]
+
+    def refresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function and store its result. Readers keep the old one until then."""
+        return self._run(self._overwrite, args, kwargs)  # type: ignore[no-any-return]
+
+    async def arefresh(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return await self._steps(self._overwrite, args, kwargs, awaiting=True)
+
+    def invalidate(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Drop the result. It is sync for a coroutine function too, as signal receivers are."""
+        drive(self._steps(self._remove, args, kwargs, awaiting=False))
+        return _Done() if self._is_async else None
+
+    async def ainvalidate(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        await self._steps(self._remove, args, kwargs, awaiting=True)
+
+    def _run(self, action: Callable[..., Awaitable[Any]], args: Any, kwargs: Any) -> Any:
+        steps = self._steps(action, args, kwargs, awaiting=self._is_async)
+        return steps if self._is_async else drive(steps)
+
+    async def _steps(
+        self, action: Callable[..., Awaitable[Any]], args: Any, kwargs: Any, awaiting: bool
+    ) -> Any:
+        key = self._key((*self._bound, *args), kwargs)
+        if backend := get_cache_unless_dummy(self._options.cache):
+            mode = backend._runtime.awaiting if awaiting else backend._runtime.blocking
+            return await action(backend, mode, key, args, kwargs)
+        if action == self._remove:
+            return None
+        callback = self._callback(args, kwargs)
+        return (
+            await (callback if self._is_async else sync_to_async(callback))()
+            if awaiting
+            else callback()
+        )
+
+    def _callback(self, args: Any, kwargs: Any) -> Callable[[], Any]:
+        return functools.partial(self._function, *self._bound, *args, **kwargs)
+
+    def _key(self, args: Any, kwargs: Any) -> str:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        make_key = self._options.key
+        try:
+            parts = make_key(*bound.args, **bound.kwargs) if make_key else dict(bound.arguments)
+            return f"{self._name}:{digest(spell(parts))}"
+        except Unkeyable as error:
+            raise TypeError(
+                f"{self._name}(): {error} Give @memoize a key= function that takes the same "
+                "arguments and returns plain data."
+            ) from None
+
+    def _plan(self, backend: StampedeBackend, style: str, args: Any, kwargs: Any) -> Plan:
+        if callable(tags := self._options.tags):
+            bound = self._signature.bind(*self._bound, *args, **kwargs)
+            bound.apply_defaults()
+            tags = tags(*bound.args, **bound.kwargs)
+        return self._options.plan(backend._runtime.settings, style, tags=tags)
+
+    async def _fetch(
+        self, backend: StampedeBackend, mode: Mode, key: str, args: Any, kwargs: Any
+    ) -> Any:
+        options, plan = self._options, self._plan(backend, "either", args, kwargs)
+        stored_as, callback = backend._key(key, options.version), self._callback(args, kwargs)
+        return await fetch_value(
+            backend._runtime, mode, stored_as, key, plan, callback, options.fallback
+        )
+
+    async def _overwrite(
+        self, backend: StampedeBackend, mode: Mode, key: str, args: Any, kwargs: Any
+    ) -> Any:
+        plan, callback = self._plan(backend, "write", args, kwargs), self._callback(args, kwargs)
+        return await backend._overwrite(mode, key, self._options.version, plan, callback)
+
+    async def _remove(
+        self, backend: StampedeBackend, mode: Mode, key: str, args: Any, kwargs: Any
+    ) -> None:
+        remove = functools.partial(writes.remove, backend._key(key, self._options.version))
+        await writes.invalidate(backend._runtime, mode, remove)
+
+    def __reduce__(self) -> Any:
+        if self._bound:
+            return getattr, (self._bound[0], self._function.__name__)
+        return self._function.__qualname__
+
+
+def memoize(
+    ttl: TtlOrWindows,
+    *,
+    key: Callable[..., object] | None = None,
+    cache: str = DEFAULT_CACHE_ALIAS,
+    version: int | None = None,
+    jitter: JitterArg = UNSET,
+    tags: Tags | Callable[..., Tags] = (),
+    wait: WaitArg = UNSET,
+    fallback: Any = UNSET,
+    error_ttl: Seconds = 0,
+    refresh: RefreshArg = UNSET,
+    patience: Seconds = 0,
+) -> Callable[[Callable[P, R]], Memoized[P, R]]:
+    """Cache a function's results: as `remember` for one `ttl`, as `flexible` for a pair."""
+    if not (key is None or callable(key)):
+        raise TypeError(f"key= must be a function of the same arguments, not {key!r}.")
+    plan = functools.partial(
+        make_plan,
+        ttl=ttl,
+        jitter=jitter,
+        wait=wait,
+        error_ttl=error_ttl,
+        refresh=refresh,
+        patience=patience,
+    )
+    plan(conf.Settings(), "either")  # so that a wrong argument raises at import
+    options = _Options(
+        key, cache, version, fallback, tags if callable(tags) else parse_tags(tags), plan
+    )
+
+    def decorate(function: Callable[P, R]) -> Memoized[P, R]:
+        if not inspect.isroutine(inspect.unwrap(function)) or isinstance(
+            function, classmethod | staticmethod
+        ):
+            raise TypeError(
+                f"@memoize takes a function, not {function!r}. Write it with a ttl, as in "
+                "@memoize(600), and below @classmethod, @staticmethod or @property."
+            )
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(f"{dotted_name(function)} is a generator. Return a list to memoize it.")
+        if function.__name__ == "<lambda>" and key is None:
+            raise TypeError("A lambda has no name to be cached under. Use def, or pass key=.")
+        return Memoized(function, options)
+
+    return decorate

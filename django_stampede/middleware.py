@@ -1,0 +1,70 @@
+from collections.abc import Callable
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.http import HttpRequest
+
+from django_stampede.core.modes import drive
+from django_stampede.pages import status
+from django_stampede.pages.cacheability import authenticators_of, has_unknown_authenticator
+from django_stampede.pages.config import Policy, site_settings
+from django_stampede.pages.engine import serve
+from django_stampede.pages.marks import DECORATED
+from django_stampede.pages.pausing import PAUSED, interrupt, pause, resume
+
+_STEPS = "_stampede_steps"
+
+
+class FlexibleCacheMiddleware:
+    """Caches every page that can be shared. It goes last in MIDDLEWARE."""
+
+    sync_capable = True
+    async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self.get_response = get_response
+        self._is_async = iscoroutinefunction(get_response)
+        if self._is_async:
+            markcoroutinefunction(self)
+            self.process_view = self._look_up  # type: ignore[method-assign]
+
+    def __call__(self, request: HttpRequest) -> Any:
+        steps = self._respond(request)
+        return steps if self._is_async else drive(steps)
+
+    def process_view(self, request: HttpRequest, view: Any, args: Any, kwargs: Any) -> Any:
+        # Here, and not in __call__, so that other middleware's process_view gates come first.
+        return drive(self._look_up(request, view, args, kwargs))
+
+    async def _look_up(self, request: HttpRequest, view: Any, args: Any, kwargs: Any) -> Any:
+        handler = getattr(getattr(view, "view_class", None), "get", None)
+        if hasattr(view, DECORATED) or hasattr(handler, DECORATED):
+            return None
+        site, refusal = site_settings(), None
+        if any(pattern.search(request.path) for pattern in site.exclude_paths):
+            refusal = "excluded"
+        elif has_unknown_authenticator(authenticators_of(view)):
+            refusal = "authenticator"
+        steps = serve(request, Policy(site.ttl), pause, is_async=self._is_async, refusal=refusal)
+        if (response := await resume(steps)) is not PAUSED:
+            return response
+        setattr(request, _STEPS, steps)
+        return None
+
+    async def _respond(self, request: HttpRequest) -> Any:
+        try:
+            response = self.get_response(request)
+            if self._is_async:
+                response = await response
+        except BaseException as error:
+            if (steps := vars(request).pop(_STEPS, None)) is None:
+                raise
+            return await interrupt(steps, error)
+        reported = response.get(status.HEADER)
+        if (steps := vars(request).pop(_STEPS, None)) is not None:
+            response = await resume(steps, response)
+            if reported and hasattr(request, DECORATED):  # by a decorator that could not be seen
+                response[status.HEADER] = reported
+        elif status.CACHE_NAME not in (reported or ""):
+            status.report(response, status.bypassed("no-view"))
+        return response

@@ -1,0 +1,93 @@
+"""How pages are cached: site-wide, and for one view."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from django.conf import settings
+from django.core.signals import setting_changed
+
+from django_stampede import conf
+from django_stampede.core.lifetimes import Ttl, is_pair, parse_lifetime
+from django_stampede.core.plans import UNSET, JitterArg
+from django_stampede.core.tags import Tags
+
+MAX_BODY = 2 * 1024 * 1024
+MAX_URL = 2048
+
+
+def _pair(value: Any, name: str) -> tuple[Any, Any]:
+    if not is_pair(value):
+        raise TypeError(f"{name} must be a pair, (fresh, total), not {value!r}.")
+    pair = tuple(map(conf.from_text, value))
+    try:
+        parse_lifetime(pair)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} is wrong. {error}") from error
+    return pair[0], pair[1]
+
+
+def _alias(value: object, name: str) -> str:
+    return conf.one_of(tuple(settings.CACHES), value, name)
+
+
+def _globs(value: object, name: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, conf.strings(value, name))) or "(?!)")
+
+
+def meta_name(header: str) -> str:
+    name = header.strip().upper().replace("-", "_")
+    return name if name in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{name}"
+
+
+def _headers(value: object, name: str) -> tuple[str, ...]:
+    return tuple(map(meta_name, conf.strings(value, name)))
+
+
+_TRACKING_PARAMS = _globs(["utm_*", "gclid", "fbclid", "msclkid"], "IGNORE_PARAMS")
+
+
+@dataclass(frozen=True)
+class SiteSettings:
+    ttl: tuple[Ttl, Ttl] = conf.option((60, 600), _pair)
+    cache: str = conf.option("default", _alias)
+    exclude_paths: tuple[re.Pattern[str], ...] = conf.option((), conf.patterns)
+    ignore_params: re.Pattern[str] = conf.option(_TRACKING_PARAMS, _globs)
+    vary_cookies: tuple[str, ...] = conf.option((), conf.strings)
+    bypass_cookies: tuple[str, ...] = conf.option((), conf.strings)
+    bypass_headers: tuple[str, ...] = conf.option(("HTTP_X_API_KEY",), _headers)
+
+
+@cache
+def site_settings() -> SiteSettings:
+    return conf.load(SiteSettings, getattr(settings, "STAMPEDE_PAGES", {}), "STAMPEDE_PAGES")
+
+
+@cache
+def session_cookie() -> str:
+    return str(settings.SESSION_COOKIE_NAME)
+
+
+def _reload(**kwargs: object) -> None:
+    site_settings.cache_clear()
+    session_cookie.cache_clear()
+
+
+setting_changed.connect(_reload)
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    ttl: tuple[Ttl, Ttl]
+    # The decorated view's name; empty for the middleware. One URL can lead to several views.
+    view: str = ""
+    cache: str | None = None
+    key_prefix: str | None = None
+    jitter: JitterArg = UNSET
+    tags: Tags | Callable[..., Tags] = ()
+    vary_on: Callable[..., object] | Iterable[object] | None = None
+    per_user: bool = False
+    browser_ttl: int = 0

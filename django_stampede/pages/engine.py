@@ -1,0 +1,314 @@
+"""Serving one request for a cached page, for the decorator, the middleware and warming alike."""
+
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from django.core.exceptions import TooManyFieldsSent
+from django.http import HttpRequest, HttpResponseBase
+from django.utils.cache import patch_cache_control
+
+from django_stampede.backends.lookup import StampedeBackend, get_cache_unless_dummy
+from django_stampede.core.entry import Entry
+from django_stampede.core.fetch import look_up, report_served, start_timing
+from django_stampede.core.hints import Hints
+from django_stampede.core.modes import Mode
+from django_stampede.core.orders import Declined
+from django_stampede.core.plans import Plan, make_plan
+from django_stampede.core.rebuild import Rebuild
+from django_stampede.core.refresh import refresh_stale
+from django_stampede.core.tags import parse_tags
+from django_stampede.pages import keys, status
+from django_stampede.pages.config import Policy, site_settings
+from django_stampede.pages.marks import REPLAY
+from django_stampede.pages.orders import (
+    Attempt,
+    PageFailed,
+    Render,
+    RenderOrder,
+    ReplayOrder,
+    unreachable,
+)
+from django_stampede.pages.record import Record
+from django_stampede.pages.replay import Refill, Warming, environ_like
+from django_stampede.pages.visitor import (
+    Visitor,
+    has_pending_messages,
+    identify,
+    reason_to_bypass,
+)
+
+# For pages with a Vary: the headers, and the variant that sits under the page's own key. Other
+# variants have keys derived from it, and this lets a request go straight to the right one.
+_variants: Hints[tuple[Any, str]] = Hints()
+
+
+async def serve(
+    request: HttpRequest,
+    policy: Policy,
+    render: Render,
+    *,
+    is_async: bool,
+    view_args: tuple[Any, ...] = (),
+    view_kwargs: Mapping[str, Any] | None = None,
+    refusal: str | None = None,
+) -> Any:
+    """The response to a request. `render` runs the view, and is called at most once."""
+    backend = get_cache_unless_dummy(policy.cache or site_settings().cache)
+    reason = refusal or reason_to_bypass(request) if backend else "dummy-cache"
+    if backend and not reason:
+        mode = backend._runtime.awaiting if is_async else backend._runtime.blocking
+        visit = Visit(backend, mode, request, policy, render)
+        if not (reason := await visit.prepare(view_args, view_kwargs or {})):
+            return await visit.respond()
+    return await bypass(request, render, reason or "")
+
+
+async def bypass(request: HttpRequest, render: Render, reason: str) -> Any:
+    if isinstance(purpose := getattr(request, REPLAY, None), Warming):
+        purpose.reason = reason
+    return status.report(await render(), status.bypassed(reason))
+
+
+class Visit:
+    visitor: Visitor
+    plan: Plan
+    page_key: str  # of the page as a whole
+    key: str  # of the entry being dealt with: the page's, or a variant's
+
+    def __init__(
+        self,
+        backend: StampedeBackend,
+        mode: Mode,
+        request: HttpRequest,
+        policy: Policy,
+        render: Render,
+    ) -> None:
+        self.backend, self.runtime, self.mode = backend, backend._runtime, mode
+        self.request, self.policy, self.render = request, policy, render
+        self.purpose = getattr(request, REPLAY, None)
+        self.vary: Any = ()
+        self.began = start_timing()
+
+    async def prepare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
+        """Work out the key and the plan, or give the reason to bypass."""
+        request, policy = self.request, self.policy
+        if await has_pending_messages(self.mode, request):
+            return "messages"
+        try:
+            address, self.has_ignored_params = keys.address_of(request)
+        except TooManyFieldsSent:
+            return "url-length"
+        self.visitor = await identify(self.mode, request, policy.per_user)
+        extra = {}
+        if policy.vary_on is not None:
+            extra["vary_on"] = await self._resolve(policy.vary_on, args, kwargs)
+        if self.visitor.user is not None:
+            extra["user"] = self.visitor.user
+        match = request.resolver_match
+        if match and (args != match.args or kwargs != match.kwargs) and (args or kwargs):
+            extra["arguments"] = args, dict(kwargs)  # passed by a wrapper, and not from the URL
+        self.page_key = self.backend._key(keys.page_key(request, policy, address, extra), None)
+
+        tags = await self._resolve(policy.tags, args, kwargs) if policy.tags else ()
+        jitter = self.purpose.jitter if isinstance(self.purpose, Warming) else policy.jitter
+        self.plan = make_plan(
+            self.runtime.settings,
+            "flexible",
+            policy.ttl,
+            jitter,
+            (*address.tags(), *parse_tags(tags)),
+        )
+        return None
+
+    async def _resolve(self, given: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if not callable(given):
+            return given
+
+        def call() -> Any:
+            result = given(self.request, *args, **kwargs)
+            return list(result) if isinstance(result, Iterator) else result
+
+        return await self.mode.call(call)
+
+    async def respond(self) -> Any:
+        if isinstance(self.purpose, Refill):
+            return await self._refill(self.purpose)
+        self.key = self.page_key
+        if hint := _variants.get(self.page_key):
+            self._choose_variant(*hint)
+        response = await self._respond_from_key()
+        if response is None:  # it holds another variant
+            response = await self._respond_from_key()
+        if response is None:  # and so does that one: the view keeps changing its Vary
+            _variants.discard(self.page_key)
+            return await self._bypass("vary")
+        return response
+
+    def _choose_variant(self, vary: Any, taken_by: str) -> None:
+        variant = keys.variant_of(self.request.META, vary)
+        self.vary = vary
+        self.key = self.page_key if variant == taken_by else f"{self.page_key}.{variant}"
+
+    async def _respond_from_key(self) -> Any:
+        entry = await look_up(self.runtime, self.mode, self.key, self.plan)
+        record = None
+        if entry is not None and not entry.dead:
+            record = Record.read(self.runtime.reader.decode(entry, self.request.path))
+        if entry is None or record is None or not self._concerns(record):
+            return await self._fill(entry)
+        if (reason := record.excludes(self.request, self.visitor)) is not None:
+            return await self._bypass(reason)
+        if self._is_other_variant(record):
+            return None
+        fresh = entry.is_fresh(time.time())
+        if isinstance(self.purpose, Warming):
+            if self.purpose.force or not fresh:
+                return await self._fill(entry)
+            self.purpose.outcome, self.purpose.fresh_until = "skipped", entry.fresh_until
+        elif not fresh and (response := await self._refresh(entry, record)) is not None:
+            return response
+        if record.body is None:
+            return await self._bypass(record.reason)
+        report_served(self.runtime, self.request.path, entry, fresh, self.began)
+        return self._stored_page(entry, record, status.hit(entry, fresh))
+
+    def _concerns(self, record: Record) -> bool:
+        """False for a note about other kinds of visitor, which is a miss to this one."""
+        is_for_all = record.body is not None or record.reason
+        return bool(is_for_all or record.excludes(self.request, self.visitor))
+
+    def _is_other_variant(self, record: Record) -> bool:
+        if not record.vary or keys.variant_of(self.request.META, record.vary) == record.variant:
+            return False
+        if self.key == self.page_key:
+            _variants.put(self.page_key, (record.vary, record.variant))
+        self._choose_variant(record.vary, record.variant)
+        return True
+
+    def _may_store(self) -> bool:
+        # Under the middleware nobody has vouched for the view, which may know its visitor in ways
+        # that cannot be watched.
+        return not self.has_ignored_params and (
+            bool(self.policy.view) or not self.visitor.has_credentials
+        )
+
+    def _may_replay(self) -> bool:
+        return (
+            self.visitor.user is None
+            and "cookie" not in self.vary
+            and not unreachable.get(self.key)
+        )
+
+    async def _fill(self, seen: Entry | None) -> Any:
+        order: RenderOrder | ReplayOrder
+        if self._may_store():
+            order = self._render_order(self.plan)
+        elif self.has_ignored_params and self._may_replay() and not self.visitor.has_credentials:
+            order = self._replay_order()
+            order.is_awaited = True
+        else:
+            return await self._bypass(
+                "ignored-params" if self.has_ignored_params else "credentials"
+            )
+        if isinstance(self.purpose, Warming):
+            order.insists = self.purpose.force
+            order.plan = dataclasses.replace(
+                order.plan, serves_stale=False, survives_outage=False, trusts_breaker=False
+            )
+        rebuild = Rebuild(self.runtime, self.mode, order, {self.key: seen})
+        try:
+            record = Record.read((await rebuild.run())[self.key])
+        except (Declined, PageFailed):
+            record = None
+        except Exception:
+            if not (isinstance(order, RenderOrder) and order.attempt.error):
+                raise
+            record = None
+        entry = rebuild.entries.get(self.key)
+        if isinstance(order, RenderOrder) and order.attempt.began:
+            return self._own_page(order, entry, record, "uri-miss")
+        if entry is None or record is None:
+            return await self._bypass("ignored-params" if self.has_ignored_params else "busy")
+        if record.body is None or record.excludes(self.request, self.visitor):
+            return await self._bypass(
+                record.excludes(self.request, self.visitor) or record.reason or "cookie"
+            )
+        if self._is_other_variant(record):
+            return None
+        if isinstance(self.purpose, Warming):
+            self.purpose.outcome, self.purpose.fresh_until = "skipped", entry.fresh_until
+        how = "stored" if order.stored else "collapsed"
+        return self._stored_page(entry, record, f"fwd=uri-miss; {how}")
+
+    async def _refresh(self, entry: Entry, record: Record) -> Any:
+        """The visitor's own response, if the refresh was hers to make."""
+        if not self.runtime.background.is_due(self.key, entry):
+            return None
+        self.vary = record.vary
+        wants_replay = not (self.plan.inline and self._may_store())
+        if record.body is not None and wants_replay and self._may_replay():
+            if not self.plan.inline:
+                await refresh_stale(
+                    self.runtime, self.mode, self._replay_order(), {self.key: entry}
+                )
+            return None
+        if not self._may_store():
+            return None
+        order = self._render_order(dataclasses.replace(self.plan, inline=True))
+        newer = await refresh_stale(self.runtime, self.mode, order, {self.key: entry})
+        if self.key in newer:
+            value, new_entry = newer[self.key]
+            return self._own_page(order, new_entry, Record.read(value), "stale")
+        attempt = order.attempt
+        failed = attempt.response is None or attempt.response.status_code >= 500
+        if attempt.began and (record.body is None or not failed):
+            return self._own_page(order, None, None, "stale")
+        return None
+
+    async def _refill(self, refill: Refill) -> Any:
+        if refill.key != self.page_key or refill.arrived:
+            return await self.render()
+        refill.arrived = True
+        attempt = Attempt(self.request, self.visitor, self.render)
+        refill.rendering = await attempt.run(self.runtime, len(self.plan.tags))
+        return attempt.result()
+
+    def _render_order(self, plan: Plan) -> RenderOrder:
+        order = RenderOrder(self.runtime, self.key, self.request.path, plan, self._concerns)
+        order.attempt = Attempt(self.request, self.visitor, self.render)
+        return order
+
+    def _replay_order(self) -> ReplayOrder:
+        # It outlives the request, so it must hold nothing of it.
+        order = ReplayOrder(self.runtime, self.key, self.request.path, self.plan, None)
+        order.environ, order.page_key = environ_like(self.request, self.vary), self.page_key
+        return order
+
+    def _own_page(
+        self, order: RenderOrder, entry: Entry | None, record: Record | None, found: str
+    ) -> Any:
+        reason = order.attempt.reason or ("" if order.stored else "not-stored")
+        if isinstance(self.purpose, Warming):
+            self.purpose.reason = reason
+            if entry and not reason:
+                self.purpose.outcome, self.purpose.fresh_until = "warmed", entry.fresh_until
+        response = order.attempt.result()
+        if record is None or record.body is None:
+            return status.report(response, status.bypassed(reason))
+        response = status.finish(self.request, response, record, self.policy, self.visitor)
+        return status.report(
+            response, f"fwd={found}; {'stored' if order.stored else 'detail=not-stored'}"
+        )
+
+    def _stored_page(self, entry: Entry, record: Record, how: str) -> Any:
+        response = status.finish(self.request, record.response(), record, self.policy, self.visitor)
+        response["Age"] = int(entry.age or 0)
+        return status.report(response, how)
+
+    async def _bypass(self, reason: str) -> Any:
+        response = await bypass(self.request, self.render, reason)
+        if self.visitor.user is not None and isinstance(response, HttpResponseBase):
+            patch_cache_control(response, private=True)
+        return response

@@ -1,0 +1,92 @@
+"""What a page is stored under, and the tags through which a URL reaches all its variants."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import unquote, unquote_plus, urlsplit
+
+from django.http import HttpRequest, QueryDict
+from django.utils import timezone, translation
+
+from django_stampede.core.keying import digest, spell
+from django_stampede.pages.config import Policy, meta_name, site_settings
+
+KEY_PREFIX = "stampede.page."
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+class Address(NamedTuple):
+    scheme: str
+    host: str
+    path: str
+    query: str  # sorted by name, without the ignored parameters
+
+    def tags(self) -> tuple[str, ...]:
+        queries = ("", self.query) if self.query else ("",)
+        return tuple(
+            url_tag(host, self.path, query) for query in queries for host in ("", self.host)
+        )
+
+
+def url_tag(host: str, path: str, query: str) -> str:
+    return f"stampede.url.{digest(repr((host, path, query)))}"
+
+
+def _host(scheme: str, host: str) -> str:
+    return host.lower().removesuffix(_DEFAULT_PORTS.get(scheme, ""))
+
+
+def _query(params: QueryDict) -> tuple[str, bool]:
+    ignored = site_settings().ignore_params.match
+    kept = sorted(item for item in params.lists() if not ignored(item[0]))
+    return repr(kept) if kept else "", len(kept) < len(params)
+
+
+def address_of(request: HttpRequest) -> tuple[Address, bool]:
+    """A request's address, and whether it has ignored parameters."""
+    query, has_ignored = _query(request.GET) if request.META.get("QUERY_STRING") else ("", False)
+    scheme = request.scheme or "http"
+    return Address(scheme, _host(scheme, request.get_host()), request.path, query), has_ignored
+
+
+def without_ignored(query_string: str) -> str:
+    ignored = site_settings().ignore_params.match
+    parts = query_string.split("&")
+    return "&".join(p for p in parts if p and not ignored(unquote_plus(p.partition("=")[0])))
+
+
+def tag_for_url(url: str) -> str:
+    if not isinstance(url, str):
+        url = str(url)  # reverse_lazy()
+    parts = urlsplit(url.strip())
+    if not (parts.netloc or parts.path.startswith("/")) or parts.scheme not in (
+        "",
+        *_DEFAULT_PORTS,
+    ):
+        raise ValueError(
+            f'{url!r} is neither a URL, such as "https://shop.example/news/", nor a path that '
+            'starts with "/".'
+        )
+    host = _host(parts.scheme, parts.netloc).encode("idna").decode()
+    return url_tag(host, unquote(parts.path) or "/", _query(QueryDict(parts.query))[0])
+
+
+def locale() -> tuple[str | None, str]:
+    return translation.get_language(), str(timezone.get_current_timezone())
+
+
+def page_key(request: HttpRequest, policy: Policy, address: Address, extra: object) -> str:
+    cookies = [request.COOKIES.get(name) for name in site_settings().vary_cookies]
+    parts = *address, policy.view, policy.key_prefix, locale(), cookies, extra and spell(extra)
+    return KEY_PREFIX + digest(repr(parts))
+
+
+def variant_of(meta: Mapping[str, Any], vary: Iterable[str]) -> str:
+    """A name for the request's values of the headers that a response varies on."""
+    values = [(name, _normal(name, meta.get(meta_name(name)))) for name in vary]
+    return digest(repr(values)) if values else ""
+
+
+def _normal(header: str, value: str | None) -> object:
+    if header == "accept-encoding" and value:
+        return sorted({"".join(coding.split()) for coding in value.lower().split(",")})
+    return value

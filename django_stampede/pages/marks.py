@@ -1,0 +1,12 @@
+"""Attributes that we set on requests and views. No client can set one."""
+
+# On a view: it has one of our decorators. On a request: such a view has answered it.
+DECORATED = "_stampede_decorated"
+# On a request: a view with @cache_exempt took part in it.
+EXEMPT = "_stampede_exempt"
+# On a request, while a view with @cache_flexible is answering it.
+HANDLED = "_stampede_handled"
+# On a request, while it is being rendered for the cache.
+WATCHED = "_stampede_watched"
+# On a request that is a replay. Public, so that other middleware can tell.
+REPLAY = "stampede_replay"

@@ -1,0 +1,130 @@
+"""The ways a page gets built: by its visitor's own render, or by a replay."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest
+
+from django_stampede.core import background
+from django_stampede.core.hints import Hints
+from django_stampede.core.lifetimes import Lifetime
+from django_stampede.core.modes import Mode
+from django_stampede.core.orders import Declined, Draft, Order
+from django_stampede.core.plans import Plan
+from django_stampede.core.runtime import Runtime
+from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED, Parts, collecting_parts
+from django_stampede.pages.cacheability import Judgement, judge
+from django_stampede.pages.record import Record
+from django_stampede.pages.replay import Refill, replay, replay_aside
+from django_stampede.pages.visitor import Visitor
+from django_stampede.pages.watch import Watch
+
+Render = Callable[[], Awaitable[Any]]
+# A note that a page is uncacheable is always stale: one visitor at a time tries to replace it,
+# and the rest render without waiting.
+NOTE_LIFETIME = Lifetime(0, 10)
+# Keys that a replay did not arrive at. They refresh inline from then on.
+unreachable: Hints[bool] = Hints()
+
+
+class PageFailed(Exception):
+    """A render ended in a server error."""
+
+
+class Rendering(NamedTuple):
+    judgement: Judgement
+    parts: Parts
+    status: int
+
+
+class Attempt:
+    """One watched render of a request. What came of it belongs to that request alone."""
+
+    def __init__(self, request: HttpRequest, visitor: Visitor, render: Render) -> None:
+        self._request, self._visitor, self._render = request, visitor, render
+        self.began = False
+        self.response: Any = None
+        self.error: Exception | None = None
+        self.reason = "status"
+
+    async def run(self, runtime: Runtime, named_tags: int) -> Rendering:
+        self.began = True
+        try:
+            with collecting_parts() as parts, Watch(self._request) as watch:
+                self.response = await self._render()
+        except Exception as error:
+            self.error = error
+            if not isinstance(error, Http404 | PermissionDenied):
+                raise
+        judgement = judge(watch, self._visitor, self.response)
+        if named_tags + len(parts.tags.get(runtime, ())) > MAX_TAGS_WITH_INHERITED:
+            judgement = Judgement(Record(reason="tags"), "tags")
+        self.reason = judgement.reason
+        return Rendering(judgement, parts, getattr(self.response, "status_code", 404))
+
+    def result(self) -> Any:
+        if self.error:
+            raise self.error
+        return self.response
+
+
+class PageOrder(Order):
+    shares_errors = False
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        key: str,
+        name: str,
+        plan: Plan,
+        wants: Callable[[Record], bool] | None,
+    ) -> None:
+        super().__init__({key: name}, plan)
+        self.runtime = runtime
+        self._wants = wants
+
+    def drafts(self, outcome: Rendering, keys: Sequence[str]) -> Mapping[str, Draft]:
+        if (record := outcome.judgement.record) is None:
+            raise PageFailed(f"HTTP {outcome.status}") if outcome.status >= 500 else Declined
+        if record.body is None:
+            return {keys[0]: Draft(list(record), NOTE_LIFETIME)}
+        return {keys[0]: Draft(list(record), self.plan.lifetime_of(None), outcome.parts)}
+
+    def accepts(self, value: Any) -> bool:
+        record = Record.read(value)
+        return record is not None and (self._wants is None or self._wants(record))
+
+    async def give_up(self, mode: Mode, error: Exception) -> None:
+        return None
+
+
+class RenderOrder(PageOrder):
+    attempt: Attempt
+
+    async def run(self, mode: Mode, keys: Sequence[str]) -> Rendering:
+        return await self.attempt.run(self.runtime, len(self.plan.tags))
+
+
+class ReplayOrder(PageOrder):
+    environ: Mapping[str, Any]
+    page_key: str
+    # Whether a visitor waits for it, on her own thread.
+    is_awaited = False
+
+    async def run(self, mode: Mode, keys: Sequence[str]) -> Rendering:
+        refill = Refill(self.page_key)
+        send = partial(replay, self.environ, refill)
+        if self.is_awaited and not background.captures:
+            send = partial(replay_aside, self.environ, refill, self.runtime.settings.max_rebuild)
+        status = (
+            await mode.call(lambda: send().status_code) if self.is_awaited else send().status_code
+        )
+        if refill.rendering:
+            return refill.rendering  # type: ignore[no-any-return]
+        if status >= 500:
+            raise PageFailed(f"HTTP {status}")
+        if not refill.arrived:
+            unreachable.put(keys[0], True)
+        raise Declined

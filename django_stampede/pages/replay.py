@@ -1,0 +1,165 @@
+"""A new, anonymous request for a page, sent through the whole middleware stack in this process."""
+
+import contextvars
+import io
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from django.conf import settings
+from django.core.handlers.base import BaseHandler
+from django.core.handlers.wsgi import WSGIRequest
+from django.core.signals import setting_changed
+from django.db import connections
+from django.http import HttpRequest, HttpResponseBase
+from django.urls import set_script_prefix
+from django.utils import translation
+from django.utils.module_loading import import_string
+
+from django_stampede.core.plans import UNSET, JitterArg
+from django_stampede.core.waiting import start_thread
+from django_stampede.pages.config import meta_name, site_settings
+from django_stampede.pages.keys import without_ignored
+from django_stampede.pages.marks import REPLAY
+
+# Not loopback, which INTERNAL_IPS and allowlists tend to trust.
+NOBODY = "0.0.0.0"
+
+
+@dataclass
+class Refill:
+    """A replay that renders one known key, whose lease its sender holds."""
+
+    key: str
+    arrived: bool = False
+    rendering: Any = None
+
+
+@dataclass
+class Warming:
+    """A replay that stores whichever page it arrives at."""
+
+    force: bool = False
+    jitter: JitterArg = UNSET
+    # Filled in by the engine:
+    outcome: str = ""  # "warmed", "skipped", or empty if no cached view was reached
+    reason: str = ""
+    fresh_until: float = math.inf
+
+
+@cache
+def _handler() -> BaseHandler:
+    handler = BaseHandler()
+    handler.load_middleware()
+    return handler
+
+
+@cache
+def template_response_hooks() -> list[Any]:
+    """The stack's `process_template_response` methods, without building it if there are none."""
+    hook = "process_template_response"
+    if not any(hasattr(import_string(path), hook) for path in settings.MIDDLEWARE):
+        return []
+    return list(_handler()._template_response_middleware)  # type: ignore[attr-defined]
+
+
+def _reload(**kwargs: object) -> None:
+    _handler.cache_clear()
+    template_response_hooks.cache_clear()
+
+
+setting_changed.connect(_reload)
+
+
+def _wsgi_text(text: str) -> str:
+    return text.encode(errors="replace").decode("latin-1")
+
+
+def environ_for(
+    scheme: str,
+    host: str,
+    path: str,
+    query_string: str = "",
+    language: str | None = None,
+    *,
+    script_name: str = "",
+    cookies: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """`path` is decoded, and stands after `script_name`."""
+    name, _, port = host.rpartition(":") if host.rpartition(":")[2].isdigit() else (host, "", "")
+    environ = {
+        "REQUEST_METHOD": "GET",
+        "SCRIPT_NAME": _wsgi_text(script_name),
+        "PATH_INFO": _wsgi_text(path),
+        "QUERY_STRING": query_string,
+        "HTTP_HOST": host,
+        "SERVER_NAME": name,
+        "SERVER_PORT": port or ("443" if scheme == "https" else "80"),
+        "SERVER_PROTOCOL": "HTTP/1.1",
+        "REMOTE_ADDR": NOBODY,
+        "wsgi.url_scheme": scheme,
+        "wsgi.errors": sys.stderr,
+        "stampede.cookies": dict(cookies or {}),
+    }
+    if language:
+        environ["HTTP_ACCEPT_LANGUAGE"] = language
+    if scheme == "https" and settings.SECURE_PROXY_SSL_HEADER:
+        environ.update([settings.SECURE_PROXY_SSL_HEADER])
+    return environ
+
+
+def environ_like(request: HttpRequest, vary: Iterable[str]) -> dict[str, Any]:
+    """What makes the same key as this request, and nothing else of its visitor's."""
+    query = request.META.get("QUERY_STRING", "")
+    environ = environ_for(
+        request.scheme or "http",
+        request.get_host(),
+        request.path_info,
+        without_ignored(query if isinstance(request, WSGIRequest) else _wsgi_text(query)),
+        translation.get_language(),
+        script_name=request.path.removesuffix(request.path_info),
+        cookies={
+            n: request.COOKIES[n] for n in site_settings().vary_cookies if n in request.COOKIES
+        },
+    )
+    for name in map(meta_name, vary):
+        environ.pop(name, None)
+        if name in request.META and name != "HTTP_COOKIE":
+            environ[name] = request.META[name]
+    return environ
+
+
+def replay(environ: Mapping[str, Any], purpose: Refill | Warming) -> HttpResponseBase:
+    return contextvars.Context().run(_replay, environ, purpose)
+
+
+def _replay(environ: Mapping[str, Any], purpose: Refill | Warming) -> HttpResponseBase:
+    request = WSGIRequest({**environ, "wsgi.input": io.BytesIO()})
+    request.COOKIES = dict(request.META.pop("stampede.cookies"))
+    setattr(request, REPLAY, purpose)
+    set_script_prefix(request.META["SCRIPT_NAME"] or "/")
+    response = _handler().get_response(request)
+    # Not response.close(): its request_finished signal would close the thread's connections.
+    for close in response._resource_closers:  # type: ignore[attr-defined]
+        close()
+    return response
+
+
+def replay_aside(environ: Mapping[str, Any], purpose: Refill, limit: float) -> HttpResponseBase:
+    """Replay on another thread, so that it cannot see or undo a live request's thread-locals."""
+    result: Future[HttpResponseBase] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(replay(environ, purpose))
+        except BaseException as error:
+            result.set_exception(error)
+        finally:
+            connections.close_all()
+
+    start_thread("replay", run)
+    return result.result(limit)

@@ -1,0 +1,56 @@
+"""The headers that say what the cache did (RFC 9211), and what browsers may do."""
+
+import math
+import time
+from typing import Any
+
+from django.http import HttpRequest, HttpResponseBase
+from django.utils.cache import get_conditional_response, patch_cache_control, patch_vary_headers
+from django.utils.http import parse_http_date_safe
+
+from django_stampede.core.entry import Entry
+from django_stampede.pages.config import Policy, site_settings
+from django_stampede.pages.record import Record
+from django_stampede.pages.visitor import Visitor
+
+HEADER = "Cache-Status"
+CACHE_NAME = "stampede"
+
+
+def report(response: Any, status: str) -> Any:
+    if isinstance(response, HttpResponseBase):  # if it is not, Django has the better message
+        others = [item for item in response.get(HEADER, "").split(", ") if item]
+        others = [item for item in others if not item.startswith(f"{CACHE_NAME};")]
+        response[HEADER] = ", ".join([*others, f"{CACHE_NAME}; {status}"])
+    return response
+
+
+def bypassed(reason: str) -> str:
+    return f"fwd=bypass; detail={reason}"
+
+
+def hit(entry: Entry, fresh: bool) -> str:
+    left = entry.fresh_until - time.time()
+    if fresh:
+        return "hit" if left == math.inf else f"hit; ttl={max(0, math.ceil(left))}"
+    return f"hit; ttl={math.floor(min(left, -1))}"
+
+
+def finish(
+    request: HttpRequest, response: Any, record: Record, policy: Policy, visitor: Visitor
+) -> Any:
+    """Give a stored page the same last touches, whether it was just rendered or not."""
+    if record.anonymous_only and (session := getattr(request, "session", None)) is not None:
+        session.accessed = True  # SessionMiddleware then adds the Vary that a render would get
+    if visitor.user is not None:
+        patch_cache_control(response, private=True)
+    if policy.browser_ttl:
+        patch_cache_control(response, max_age=policy.browser_ttl)
+        if record.cookies or site_settings().vary_cookies:
+            patch_vary_headers(response, ["Cookie"])
+    meta = request.META
+    if "HTTP_IF_NONE_MATCH" in meta or "HTTP_IF_MODIFIED_SINCE" in meta or "HTTP_IF_MATCH" in meta:
+        modified = parse_http_date_safe(response.get("Last-Modified", ""))
+        if response.has_header("ETag") or modified:
+            return get_conditional_response(request, response.get("ETag"), modified, response)
+    return response

@@ -1,0 +1,148 @@
+"""Helpers for your own tests. They work in a `TestCase`, whose rows no other connection sees."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, overload
+
+from asgiref.sync import async_to_sync, sync_to_async
+from django.core.cache import DEFAULT_CACHE_ALIAS
+from django.db import connections
+from django.http import HttpResponseBase
+
+from django_stampede import conf
+from django_stampede.backends.lookup import get_cache
+from django_stampede.core import background
+from django_stampede.core.modes import is_async
+from django_stampede.pages.invalidation import invalidate_url
+from django_stampede.pages.status import CACHE_NAME, HEADER
+
+T = TypeVar("T")
+STATUSES = ("hit", "stale", "miss", "stored", "collapsed", "bypass")
+MAX_CALLERS = 1000
+START_LIMIT = 60
+
+
+class Refresh:
+    """A background refresh that was held back. Call it to run it."""
+
+    def __init__(self, job: background.Job) -> None:
+        self.key = job.name
+        self._job = job
+
+    def __call__(self) -> None:
+        self._job.run()
+
+    def __repr__(self) -> str:
+        return f"<Refresh of {self.key!r}>"
+
+
+class capture_refreshes:
+    """Hold back background refreshes, and with `execute` run them at the end, on this thread.
+
+    Gives the list of them. In an async test, use `async with`.
+    """
+
+    def __init__(self, execute: bool = True) -> None:
+        self._execute = execute
+        self._refreshes: list[Refresh] = []
+        self._jobs: list[background.Job] = []
+
+    def _capture(self, job: background.Job) -> None:
+        self._jobs.append(job)
+        self._refreshes.append(Refresh(job))
+
+    def __enter__(self) -> list[Refresh]:
+        background.captures.append(self._capture)
+        return self._refreshes
+
+    def __exit__(self, exc_type: type[BaseException] | None, *details: object) -> None:
+        try:
+            if self._execute and exc_type is None:
+                for job in self._jobs:  # grows if a refresh reads something stale itself
+                    if not job.done.is_open:
+                        job.run()
+        finally:
+            background.captures.remove(self._capture)
+            for job in self._jobs:
+                job.owner.complete(job)
+
+    async def __aenter__(self) -> list[Refresh]:
+        return self.__enter__()
+
+    async def __aexit__(self, exc_type: type[BaseException] | None, *details: object) -> None:
+        await sync_to_async(self.__exit__)(exc_type)
+
+
+def make_stale(key_or_url: str, *, cache: str | None = None, version: int | None = None) -> None:
+    """Make a key, or every variant of a page, stale. A URL starts with "/" or "http"."""
+    name = str(key_or_url)
+    if name.startswith(("/", "http://", "https://")):
+        invalidate_url(name, soft=True, cache=cache)
+    elif not get_cache(cache or DEFAULT_CACHE_ALIAS).mark_stale(name, version):
+        raise AssertionError(f"Cache key {name!r} cannot be made stale: it is not in the cache.")
+
+
+def assert_cache_status(
+    response: HttpResponseBase, expected: str, detail: str | None = None
+) -> None:
+    """`expected` is "hit" (a fresh one), "stale", "miss", "stored", "collapsed" or "bypass"."""
+    conf.one_of(STATUSES, expected, "The expected status")
+    header = response.get(HEADER, "")
+    ours = next((item for item in header.split(", ") if item.startswith(f"{CACHE_NAME};")), "")
+    params = dict(param.partition("=")[::2] for param in ours.split("; ")[1:])
+    is_stale = params.get("ttl", "").startswith("-")
+    holds = {
+        "hit": "hit" in params and not is_stale,
+        "stale": is_stale,
+        "miss": params.get("fwd") in ("uri-miss", "stale"),
+        "stored": "stored" in params,
+        "collapsed": "collapsed" in params,
+        "bypass": params.get("fwd") == "bypass",
+    }[expected]
+    if not holds or detail not in (None, params.get("detail")):
+        wanted = f"{expected} with detail={detail}" if detail else expected
+        raise AssertionError(f"Expected {wanted}, but {HEADER} is {header or None!r}.")
+
+
+@overload
+def stampede(fn: Callable[[], Awaitable[T]], callers: int = 50) -> list[T]: ...
+@overload
+def stampede(fn: Callable[[], T], callers: int = 50) -> list[T]: ...
+def stampede(fn: Callable[[], Any], callers: int = 50) -> list[Any]:
+    """Call `fn` from many threads, or tasks, at once. Returns their results, or raises."""
+    if not 1 <= callers <= MAX_CALLERS:
+        raise ValueError(f"callers must be from 1 to {MAX_CALLERS}, not {callers!r}.")
+
+    async def gather() -> list[Any]:
+        return await asyncio.gather(*(fn() for _ in range(callers)))
+
+    return async_to_sync(gather)() if is_async(fn) else _in_threads(fn, callers)
+
+
+def _in_threads(fn: Callable[[], T], callers: int) -> list[T]:
+    # Uncommitted rows are visible through one connection only, so the callers share it.
+    shared = [c for c in connections.all(initialized_only=True) if c.in_atomic_block]
+    start = threading.Barrier(callers)
+
+    def call() -> T:
+        for connection in shared:
+            connections[connection.alias] = connection
+        try:
+            start.wait(START_LIMIT)
+            return fn()
+        finally:
+            for connection in shared:
+                del connections[connection.alias]
+            connections.close_all()
+
+    for connection in shared:
+        connection.inc_thread_sharing()
+    try:
+        with ThreadPoolExecutor(callers) as pool:
+            calls = [pool.submit(call) for _ in range(callers)]
+    finally:
+        for connection in shared:
+            connection.dec_thread_sharing()
+    return [done.result() for done in calls]
