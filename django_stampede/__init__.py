@@ -17,6 +17,7 @@ from django_stampede.pages.invalidation import (
     invalidate_fragment,
     invalidate_url,
 )
+from django_stampede.warming.registry import warmer
 
 __all__ = [
     "EntryInfo",
@@ -33,4 +34,5 @@ __all__ = [
     "invalidate_fragment",
     "invalidate_url",
     "memoize",
+    "warmer",
 ]

@@ -8,12 +8,12 @@ from typing import Any, TypeVar, overload
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core.cache import DEFAULT_CACHE_ALIAS
-from django.db import connections
 from django.http import HttpResponseBase
 
 from django_stampede import conf
 from django_stampede.backends.lookup import get_cache
 from django_stampede.core import background
+from django_stampede.core.context import shared_transactions
 from django_stampede.core.modes import is_async
 from django_stampede.pages.invalidation import invalidate_url
 from django_stampede.pages.status import CACHE_NAME, HEADER
@@ -122,27 +122,13 @@ def stampede(fn: Callable[[], Any], callers: int = 50) -> list[Any]:
 
 
 def _in_threads(fn: Callable[[], T], callers: int) -> list[T]:
-    # Uncommitted rows are visible through one connection only, so the callers share it.
-    shared = [c for c in connections.all(initialized_only=True) if c.in_atomic_block]
     start = threading.Barrier(callers)
 
     def call() -> T:
-        for connection in shared:
-            connections[connection.alias] = connection
-        try:
+        with borrow():
             start.wait(START_LIMIT)
             return fn()
-        finally:
-            for connection in shared:
-                del connections[connection.alias]
-            connections.close_all()
 
-    for connection in shared:
-        connection.inc_thread_sharing()
-    try:
-        with ThreadPoolExecutor(callers) as pool:
-            calls = [pool.submit(call) for _ in range(callers)]
-    finally:
-        for connection in shared:
-            connection.dec_thread_sharing()
+    with shared_transactions() as borrow, ThreadPoolExecutor(callers) as pool:
+        calls = [pool.submit(call) for _ in range(callers)]
     return [done.result() for done in calls]

@@ -3,6 +3,8 @@
 import atexit
 import glob
 import os
+import threading
+from collections.abc import Collection
 from typing import Any
 
 from django.conf import settings
@@ -63,6 +65,11 @@ class Backend(BaseCache):
 
 def _own_runtimes() -> dict[tuple[int, str], Runtime]:
     return {key: runtime for key, runtime in _runtimes.copy().items() if key[0] == os.getpid()}
+
+
+def abandon_leases(held_by: Collection[threading.Thread]) -> None:
+    for runtime in _own_runtimes().values():
+        runtime.renewer.abandon(held_by)
 
 
 @atexit.register

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from asgiref.sync import _restore_context, async_to_sync
+from django.db import connections
 from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
 from django.utils import timezone, translation
 
@@ -53,6 +54,35 @@ class CallerContext:
             for manager in self._carried:
                 stack.enter_context(manager)
             work()
+
+
+@contextmanager
+def shared_transactions() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Gives a context manager for helper threads, in which they see this thread's uncommitted rows.
+
+    Those are visible through one connection only, so the helpers borrow it. Any other that they
+    open is closed for them.
+    """
+    lent = [c for c in connections.all(initialized_only=True) if c.in_atomic_block]
+
+    @contextmanager
+    def borrow() -> Iterator[None]:
+        for connection in lent:
+            connections[connection.alias] = connection
+        try:
+            yield
+        finally:
+            for connection in lent:
+                del connections[connection.alias]
+            connections.close_all()
+
+    for connection in lent:
+        connection.inc_thread_sharing()
+    try:
+        yield borrow
+    finally:
+        for connection in lent:
+            connection.dec_thread_sharing()
 
 
 class _LoopGone(Exception):

@@ -26,19 +26,19 @@ class Order:
     shares_errors = True
     # True for an overwrite: only its own run will do, and it must reach the store.
     insists = False
-    # True where a key may be left without a value.
+    # True where a key that the run leaves out has no value. Otherwise it stays as it is.
     is_batch = False
 
     def __init__(self, names: Mapping[str, str], plan: Plan) -> None:
         self.names = names  # storage key to the key as the caller wrote it
         self.plan = plan
-        self.stored = False  # whether its own run was written
+        self.stored: set[str] = set()  # the keys that its own run wrote
 
     async def run(self, mode: Mode, keys: Sequence[str]) -> Any:
         raise NotImplementedError
 
     def drafts(self, outcome: Any, keys: Sequence[str]) -> Mapping[str, Draft]:
-        """What to store of a run's outcome. A key that is left out is removed."""
+        """What to store of a run's outcome."""
         raise NotImplementedError
 
     def accepts(self, value: Any) -> bool:

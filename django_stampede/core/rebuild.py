@@ -160,10 +160,11 @@ class Rebuild:
                 self.values[key], self.entries[key], _ = built[key]
                 self.runtime.note_part(built[key].entry, stale=False)
             if flight := flights.get(key):  # type: ignore[assignment]
-                flight.entry = self.entries.get(key)
-                flight.started, flight.confirmed = turn.started, turn.confirmed.get(key, 0)
+                if key in built or self.order.is_batch:
+                    flight.entry = self.entries.get(key)
+                    flight.started, flight.confirmed = turn.started, turn.confirmed.get(key, 0)
                 self._land(key)
-            if self.order.insists and replaced and key not in turn.confirmed:
+            if self.order.insists and replaced and key in built and key not in turn.confirmed:
                 await self._remove_if_unchanged(key, replaced)
 
     async def _remove_if_unchanged(self, key: str, replaced: Entry) -> None:
@@ -221,7 +222,7 @@ class Rebuild:
         del self._missing[key]
         self.values[key], self.entries[key] = value, entry
         self.runtime.note_part(entry)
-        self.runtime.emit("waited", name, clock() - self._began)
+        self.runtime.emit("waited", name, clock() - self._began, age=entry.age)
         return True
 
     def _land(self, key: str) -> None:

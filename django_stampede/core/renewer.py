@@ -1,14 +1,14 @@
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from django_stampede.core.waiting import clock, start_thread
 
 logger = logging.getLogger("django_stampede")
-IDLE_EXIT = 30.0
+IDLE_EXIT = 5.0
 RENEWALS_PER_PERIOD = 3
 
 
@@ -18,6 +18,7 @@ class Renewal:
     abandon: Callable[[], object]
     interval: float
     due: float
+    holder: threading.Thread = field(default_factory=threading.current_thread)
 
 
 class Renewer:
@@ -48,9 +49,10 @@ class Renewer:
             with self._changed:
                 self._renewals.discard(renewal)
 
-    def abandon_all(self) -> None:
+    def abandon(self, held_by: Collection[threading.Thread] | None = None) -> None:
         with self._changed:
-            renewals, self._renewals = self._renewals, set()
+            renewals = {r for r in self._renewals if held_by is None or r.holder in held_by}
+            self._renewals -= renewals
         for renewal in renewals:
             with suppress(Exception):
                 renewal.abandon()

@@ -56,4 +56,4 @@ class Runtime:
 
     def shut_down(self) -> None:
         self.background.finish(EXIT_GRACE)
-        self.renewer.abandon_all()
+        self.renewer.abandon()

@@ -19,6 +19,7 @@ from django_stampede.core.store import Claim, Commit, Failure, Obey, Terms, Verd
 from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED, UNKNOWN, merge
 from django_stampede.core.waiting import clock
 from django_stampede.exceptions import RecursiveRebuild
+from django_stampede.signals import Kind
 
 logger = logging.getLogger("django_stampede")
 # Long enough for a waiting process to hear of a release and claim first.
@@ -149,9 +150,9 @@ class Turn:
             leased = False  # the caller keeps the value that it paid for
             if not mode.store.is_unavailable(error):
                 logger.exception("Could not store cache key %r.", self.order.names[keys[0]])
-        for key in keys:
-            kind = "fenced" if leased and key not in self.confirmed else "rebuilt"
-            self.runtime.emit(kind, self.order.names[key], clock() - self._began)  # type: ignore[arg-type]
+        for key in keys if self.order.is_batch else built:
+            kind: Kind = "fenced" if leased and key not in self.confirmed else "rebuilt"
+            self.runtime.emit(kind, self.order.names[key], clock() - self._began)
         return built
 
     def _finish_detached(self, run: Future[Any], keys: Sequence[str]) -> None:
@@ -183,6 +184,9 @@ class Turn:
     async def _commit(self, mode: Mode, built: Mapping[str, Built]) -> None:
         if self.order.plan.trusts_breaker:
             mode.store.check(self._leases)
+        if not self.order.is_batch and (skipped := [k for k in self._leases if k not in built]):
+            await mode.store.release(self._terms.token, skipped, None)
+            self._leases = {key: lease for key, lease in self._leases.items() if key in built}
         now, commits = clock(), []
         for key, (mark, expires) in self._leases.items():
             raw, ttl = (built[key].entry.raw, built[key].ttl) if key in built else (b"", 0)
@@ -195,7 +199,8 @@ class Turn:
         self.confirmed = dict.fromkeys(written, ticket)
         for commit, (ok, waited) in zip(commits, answers, strict=True):
             entry = built[commit.key].entry if ok and commit.ttl else None
-            self.order.stored |= bool(entry and not entry.dead)
+            if entry and not entry.dead:
+                self.order.stored.add(commit.key)
             if waited and (entry is None or entry.dead or entry.outdated):
                 self._yield_to_waiters([commit.key])
 

@@ -31,7 +31,7 @@ from django_stampede.pages.orders import (
     unreachable,
 )
 from django_stampede.pages.record import Record
-from django_stampede.pages.replay import Refill, Warming, environ_like
+from django_stampede.pages.replay import Refill, Warming, environ_like, warming_jitter
 from django_stampede.pages.visitor import (
     Visitor,
     has_pending_messages,
@@ -112,7 +112,9 @@ class Visit:
         self.page_key = self.backend._key(keys.page_key(request, policy, address, extra), None)
 
         tags = await self._resolve(policy.tags, args, kwargs) if policy.tags else ()
-        jitter = self.purpose.jitter if isinstance(self.purpose, Warming) else policy.jitter
+        jitter = policy.jitter
+        if isinstance(self.purpose, Warming):
+            jitter = warming_jitter(self.purpose.jitter, jitter)
         self.plan = make_plan(
             self.runtime.settings,
             "flexible",

@@ -31,7 +31,7 @@ def url_tag(host: str, path: str, query: str) -> str:
     return f"stampede.url.{digest(repr((host, path, query)))}"
 
 
-def _host(scheme: str, host: str) -> str:
+def normal_host(scheme: str, host: str) -> str:
     return host.lower().removesuffix(_DEFAULT_PORTS.get(scheme, ""))
 
 
@@ -45,7 +45,9 @@ def address_of(request: HttpRequest) -> tuple[Address, bool]:
     """A request's address, and whether it has ignored parameters."""
     query, has_ignored = _query(request.GET) if request.META.get("QUERY_STRING") else ("", False)
     scheme = request.scheme or "http"
-    return Address(scheme, _host(scheme, request.get_host()), request.path, query), has_ignored
+    return Address(
+        scheme, normal_host(scheme, request.get_host()), request.path, query
+    ), has_ignored
 
 
 def without_ignored(query_string: str) -> str:
@@ -66,7 +68,7 @@ def tag_for_url(url: str) -> str:
             f'{url!r} is neither a URL, such as "https://shop.example/news/", nor a path that '
             'starts with "/".'
         )
-    host = _host(parts.scheme, parts.netloc).encode("idna").decode()
+    host = normal_host(parts.scheme, parts.netloc).encode("idna").decode()
     return url_tag(host, unquote(parts.path) or "/", _query(QueryDict(parts.query))[0])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from django.core.exceptions import PermissionDenied
@@ -17,7 +18,7 @@ from django_stampede.core.runtime import Runtime
 from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED, Parts, collecting_parts
 from django_stampede.pages.cacheability import Judgement, judge
 from django_stampede.pages.record import Record
-from django_stampede.pages.replay import Refill, replay, replay_aside
+from django_stampede.pages.replay import Refill, on_own_thread, replay
 from django_stampede.pages.visitor import Visitor
 from django_stampede.pages.watch import Watch
 
@@ -115,12 +116,10 @@ class ReplayOrder(PageOrder):
 
     async def run(self, mode: Mode, keys: Sequence[str]) -> Rendering:
         refill = Refill(self.page_key)
-        send = partial(replay, self.environ, refill)
+        send: Callable[[], int] = partial(replay, self.environ, refill, attrgetter("status_code"))
         if self.is_awaited and not background.captures:
-            send = partial(replay_aside, self.environ, refill, self.runtime.settings.max_rebuild)
-        status = (
-            await mode.call(lambda: send().status_code) if self.is_awaited else send().status_code
-        )
+            send = partial(on_own_thread, send, self.runtime.settings.max_rebuild)
+        status = await mode.call(send)
         if refill.rendering:
             return refill.rendering  # type: ignore[no-any-return]
         if status >= 500:

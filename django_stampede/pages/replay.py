@@ -4,16 +4,16 @@ import contextvars
 import io
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from django.conf import settings
 from django.core.handlers.base import BaseHandler
 from django.core.handlers.wsgi import WSGIRequest
-from django.core.signals import setting_changed
+from django.core.signals import got_request_exception, setting_changed
 from django.db import connections
 from django.http import HttpRequest, HttpResponseBase
 from django.urls import set_script_prefix
@@ -28,6 +28,8 @@ from django_stampede.pages.marks import REPLAY
 
 # Not loopback, which INTERNAL_IPS and allowlists tend to trust.
 NOBODY = "0.0.0.0"
+WARMING_JITTER = "10%"
+T = TypeVar("T")
 
 
 @dataclass
@@ -48,7 +50,12 @@ class Warming:
     # Filled in by the engine:
     outcome: str = ""  # "warmed", "skipped", or empty if no cached view was reached
     reason: str = ""
+    error: BaseException | None = None
     fresh_until: float = math.inf
+
+
+def warming_jitter(from_flag: JitterArg, own: JitterArg) -> JitterArg:
+    return next(jitter for jitter in (from_flag, own, WARMING_JITTER) if jitter is not UNSET)
 
 
 @cache
@@ -133,29 +140,34 @@ def environ_like(request: HttpRequest, vary: Iterable[str]) -> dict[str, Any]:
     return environ
 
 
-def replay(environ: Mapping[str, Any], purpose: Refill | Warming) -> HttpResponseBase:
-    return contextvars.Context().run(_replay, environ, purpose)
+def replay(
+    environ: Mapping[str, Any], purpose: Refill | Warming, read: Callable[[HttpResponseBase], T]
+) -> T:
+    """What `read` makes of the response."""
+
+    def send() -> T:
+        request = WSGIRequest({**environ, "wsgi.input": io.BytesIO()})
+        request.COOKIES = dict(request.META.pop("stampede.cookies"))
+        setattr(request, REPLAY, purpose)
+        set_script_prefix(request.META["SCRIPT_NAME"] or "/")
+        response = _handler().get_response(request)
+        try:
+            return read(response)
+        finally:
+            # Not response.close(): its request_finished would close the thread's connections.
+            for close in response._resource_closers:  # type: ignore[attr-defined]
+                close()
+
+    return contextvars.Context().run(send)
 
 
-def _replay(environ: Mapping[str, Any], purpose: Refill | Warming) -> HttpResponseBase:
-    request = WSGIRequest({**environ, "wsgi.input": io.BytesIO()})
-    request.COOKIES = dict(request.META.pop("stampede.cookies"))
-    setattr(request, REPLAY, purpose)
-    set_script_prefix(request.META["SCRIPT_NAME"] or "/")
-    response = _handler().get_response(request)
-    # Not response.close(): its request_finished signal would close the thread's connections.
-    for close in response._resource_closers:  # type: ignore[attr-defined]
-        close()
-    return response
-
-
-def replay_aside(environ: Mapping[str, Any], purpose: Refill, limit: float) -> HttpResponseBase:
-    """Replay on another thread, so that it cannot see or undo a live request's thread-locals."""
-    result: Future[HttpResponseBase] = Future()
+def on_own_thread(work: Callable[[], T], limit: float) -> T:
+    """For a replay that a visitor waits for: it must not see or undo her thread-locals."""
+    result: Future[T] = Future()
 
     def run() -> None:
         try:
-            result.set_result(replay(environ, purpose))
+            result.set_result(work())
         except BaseException as error:
             result.set_exception(error)
         finally:
@@ -163,3 +175,12 @@ def replay_aside(environ: Mapping[str, Any], purpose: Refill, limit: float) -> H
 
     start_thread("replay", run)
     return result.result(limit)
+
+
+def _note_error(sender: object, request: object = None, **kwargs: object) -> None:
+    # Django turns an exception into a bare 500. Whoever is warming wants to know which.
+    if isinstance(purpose := getattr(request, REPLAY, None), Warming):
+        purpose.error = sys.exception()
+
+
+got_request_exception.connect(_note_error)

@@ -1,0 +1,199 @@
+import inspect
+import itertools
+import json
+import math
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.utils import translation
+from tqdm import tqdm
+
+from django_stampede import conf
+from django_stampede.core.plans import UNSET
+from django_stampede.warming.keys import KeyWarming
+from django_stampede.warming.pages import page_tasks
+from django_stampede.warming.registry import Warmer, discover
+from django_stampede.warming.report import Report, Result, printable
+from django_stampede.warming.runner import Options, Task, run
+from django_stampede.warming.sitemaps import urls_in_sitemap
+from django_stampede.warming.urls import BadSource, Url, parse_url, read_list, urls_in_list
+
+MAX_CONCURRENCY = 256
+INTERRUPTED = 130
+
+
+class Command(BaseCommand):
+    help = "Fill the cache from warmers and URLs, and spread out when the entries expire."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add = parser.add_argument
+        add(
+            "names", nargs="*", metavar="name", help="Warmers to run. With no name or URL, all run."
+        )
+        add("--url", action="append", default=[], help="A page to warm. May be repeated.")
+        add("--urls-file", metavar="FILE", help="A file with a URL on each line, or - for stdin.")
+        add(
+            "--sitemap",
+            metavar="PATH",
+            action="append",
+            default=[],
+            help="Where the site serves a sitemap, such as /sitemap.xml.",
+        )
+        add("--base-url", metavar="URL", help="The scheme and host for paths that have none.")
+        add(
+            "--language",
+            metavar="CODE",
+            action="append",
+            default=[],
+            help="Warm each page in this language. May be repeated.",
+        )
+        add(
+            "--jitter",
+            help="Random extra lifetime: seconds, or a share such as 10%% (the default).",
+        )
+        add("--concurrency", type=int, default=4, help="How many run at once. Default: 4.")
+        add("--rate", type=float, metavar="PER_SECOND", help="How many may start each second.")
+        add("--force", action="store_true", help="Rebuild fresh entries too.")
+        add("--dry-run", action="store_true", help="List what would be warmed, and run nothing.")
+        add("--list", action="store_true", help="List the warmers.")
+        add("--json", action="store_true", help="Print the summary as one JSON object.")
+
+    def handle(self, *args: Any, **given: Any) -> None:
+        warmers = discover()
+        if given["list"]:
+            self._list(warmers, given["json"])
+            return
+        options = _options(given)
+        try:
+            tasks = _tasks(given, warmers, options)
+        except BadSource as problem:
+            raise CommandError(printable(str(problem))) from None
+        report = self._run(tasks, options, 0 if given["json"] else given["verbosity"])
+        if given["json"]:
+            self.stdout.write(json.dumps(report.as_data()))
+        elif given["verbosity"] or report.counts["failed"] or report.interrupted:
+            (self.stdout if given["verbosity"] else self.stderr).write("\n".join(report.lines()))
+        if report.interrupted:
+            raise CommandError("Interrupted.", returncode=INTERRUPTED)
+        if failed := report.counts["failed"]:
+            raise CommandError(f"{failed} failed.", returncode=1)
+
+    def _run(self, tasks: Iterable[Task | Result], options: Options, verbosity: int) -> Report:
+        report, terminal = Report(options.dry_run), self.stderr._out
+        hidden = not (verbosity and self.stderr.isatty())
+        with tqdm(file=terminal, disable=hidden, leave=False, unit=" entries") as progress:
+
+            def record(result: Result) -> None:
+                report.add(result)
+                progress.update()
+                if verbosity > 1 or (verbosity and result.outcome == "due"):
+                    progress.clear()
+                    self.stdout.write(f"{result.outcome:8}{printable(result.target)}")
+                if verbosity > 2 and result.error:
+                    lines = "".join(traceback.format_exception(result.error)).splitlines()
+                    self.stdout.write("\n".join(map(printable, lines)))
+
+            try:
+                with _sigterm_as_interrupt():
+                    run(tasks, options, record)
+            except KeyboardInterrupt:
+                report.interrupted = True
+        return report
+
+    def _list(self, warmers: Mapping[str, Warmer], as_json: bool) -> None:
+        rows = [
+            {
+                "name": warmer.name,
+                "cache": warmer.cache,
+                "ttl": str(warmer.ttl),
+                "description": (inspect.getdoc(warmer.function) or "").partition("\n")[0],
+            }
+            for warmer in warmers.values()
+        ]
+        if as_json:
+            self.stdout.write(json.dumps({"warmers": rows}))
+            return
+        for row in rows:
+            line = "{name}  ttl={ttl}  cache={cache}  {description}".format_map(row)
+            self.stdout.write(printable(line.rstrip()))
+        if not rows:
+            self.stdout.write(_NO_WARMERS)
+
+
+_NO_WARMERS = "There are no warmers. Write one with @warmer in an app's warmers.py."
+
+
+def _options(given: Mapping[str, Any]) -> Options:
+    jitter, rate = given["jitter"], given["rate"]
+    try:
+        conf.parse_jitter(jitter, "--jitter")
+    except ValueError as error:
+        raise CommandError(error) from None
+    if not 1 <= given["concurrency"] <= MAX_CONCURRENCY:
+        raise CommandError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}.")
+    if rate is not None and not 0 < rate < math.inf:
+        raise CommandError("--rate must be above 0.")
+    for code in given["language"]:
+        try:
+            translation.get_supported_language_variant(code)
+        except LookupError:
+            raise CommandError(f"--language {code!r} is not in the LANGUAGES setting.") from None
+    jitter = UNSET if jitter is None else jitter
+    return Options(given["force"], given["dry_run"], jitter, given["concurrency"], rate)
+
+
+def _tasks(
+    given: Mapping[str, Any], warmers: Mapping[str, Warmer], options: Options
+) -> Iterator[Task | Result]:
+    for name in given["names"]:
+        if name not in warmers:
+            known = f"The warmers are: {', '.join(warmers)}." if warmers else _NO_WARMERS
+            raise CommandError(
+                f"No warmer is named {name!r}.{conf.suggest(name, tuple(warmers))} {known}"
+            )
+    base = parse_url(given["base_url"], None) if given["base_url"] else None
+    sources: list[Iterable[Url | Result]] = [
+        [parse_url(url, base)] for url in _listed(given["url"])
+    ]
+    if given["urls_file"]:
+        sources.append(_from_file(given["urls_file"], base))
+    sources += [urls_in_sitemap(parse_url(path, base), base) for path in _listed(given["sitemap"])]
+    names = dict.fromkeys(given["names"]) or ({} if sources else warmers)
+    # Keys first: the pages are likely to be built from them.
+    return itertools.chain(
+        *(KeyWarming(warmers[name], options).tasks() for name in names),
+        page_tasks(itertools.chain(*sources), _listed(given["language"]), options),
+    )
+
+
+def _listed(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value  # call_command() passes it as it is
+
+
+def _from_file(path: str, base: Url | None) -> Iterator[Url | Result]:
+    if path == "-":
+        name = "standard input"
+        return urls_in_list(read_list(getattr(sys.stdin, "buffer", sys.stdin), name), name, base)
+    try:
+        with open(path, "rb") as file:
+            return urls_in_list(read_list(file, str(path)), str(path), base)
+    except OSError as error:
+        raise BadSource(f"Cannot read {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

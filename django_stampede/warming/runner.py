@@ -1,0 +1,91 @@
+"""Running tasks on a few threads, as a stream, at a bounded rate."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from django_stampede.backends.base import abandon_leases
+from django_stampede.core.context import shared_transactions
+from django_stampede.core.plans import UNSET, JitterArg
+from django_stampede.core.waiting import Gate, clock, start_thread
+from django_stampede.warming.report import Result
+
+Task = Callable[[], list[Result]]
+# After Ctrl-C, how long a running callback gets to finish.
+INTERRUPT_GRACE = 0.5
+_POLL = 0.1
+
+
+class Stopped(BaseException):
+    """Unwinds a task that was waiting for its turn when the run was interrupted."""
+
+
+@dataclass
+class Options:
+    force: bool = False
+    dry_run: bool = False
+    jitter: JitterArg = UNSET
+    concurrency: int = 4
+    rate: float | None = None
+    stop: Gate = field(default_factory=Gate)
+    _next_turn: float = 0.0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def throttle(self) -> None:
+        """Wait for a turn to run one callback or render."""
+        delay = 0.0
+        if self.rate:
+            with self._lock:
+                delay = max(self._next_turn - clock(), 0.0)
+                self._next_turn = clock() + delay + 1 / self.rate
+        if self.stop.block(delay):
+            raise Stopped
+
+
+def run(tasks: Iterable[Task | Result], options: Options, record: Callable[[Result], None]) -> None:
+    """`tasks` is read, and `record` is called, on this thread alone."""
+    todo: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+    done: queue.SimpleQueue[list[Result]] = queue.SimpleQueue()
+    unfinished = 0
+
+    def collect(leave: int) -> None:
+        nonlocal unfinished
+        while unfinished > leave or not done.empty():
+            with suppress(queue.Empty):
+                for result in done.get(timeout=_POLL):
+                    record(result)
+                unfinished -= 1
+
+    def work() -> None:
+        with borrow(), suppress(Stopped):
+            while (task := todo.get()) and not options.stop.is_open:
+                try:
+                    done.put(task())
+                except Stopped:
+                    raise
+                except BaseException as error:  # such as sys.exit() in a callback
+                    done.put([Result.of_error("a callback", error)])
+
+    with shared_transactions() as borrow:
+        workers = [start_thread("warm", work) for _ in range(options.concurrency)]
+        try:
+            for task in tasks:
+                if isinstance(task, Result):
+                    record(task)
+                    continue
+                todo.put(task)
+                unfinished += 1
+                collect(leave=options.concurrency)
+            collect(leave=0)
+        finally:
+            options.stop.open()
+            deadline = clock() + INTERRUPT_GRACE
+            for _ in workers:
+                todo.put(None)
+            for worker in workers:
+                worker.join(max(deadline - clock(), 0))
+            if unfinished:
+                abandon_leases(held_by=workers)
+                collect(leave=unfinished)

@@ -1,0 +1,110 @@
+"""Reading the site's own sitemaps, in this process."""
+
+import gzip
+import io
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+from xml.etree.ElementTree import ParseError
+
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import iterparse
+from django.http import HttpResponseBase, QueryDict
+
+from django_stampede.pages.replay import Refill, replay
+from django_stampede.warming.pages import check_host, describe
+from django_stampede.warming.report import Result
+from django_stampede.warming.urls import BadSource, Url, parse_url
+
+# The limits of the sitemap protocol, for one file.
+MAX_URLS = 50_000
+MAX_SIZE = 50 * 1024 * 1024
+MAX_PAGES = 1000
+
+
+class _NotFound(BadSource):
+    pass
+
+
+def urls_in_sitemap(start: Url, base: Url | None) -> Iterator[Url | Result]:
+    waiting, seen = deque([start]), {start}
+    previous: list[str] = []
+    page = 0 if "p" in QueryDict(start.query) else 1
+    while waiting:
+        sitemap = waiting.popleft()
+        try:
+            is_index, locations = _parse(_fetch(sitemap))
+        except BadSource as problem:
+            if not (page > 1 and isinstance(problem, _NotFound)):
+                yield Result(f"sitemap {sitemap}", "failed", str(problem))
+            continue
+        if is_index:
+            page = 0  # an index lists the pages itself
+        elif 0 < page < MAX_PAGES and locations and locations != previous:
+            # Django splits a long sitemap without saying so. The page after the last is a 404.
+            page, previous = page + 1, locations
+            waiting.append(start._replace(query=f"{start.query}&p={page}".lstrip("&")))
+        for location in locations:
+            try:
+                url = parse_url(location, base or sitemap._replace(path="/"))
+            except BadSource as problem:
+                yield Result(f"sitemap {sitemap}", "failed", str(problem))
+                continue
+            if not is_index:
+                yield url
+            elif url not in seen and len(seen) <= MAX_URLS:
+                seen.add(url)
+                waiting.append(url)
+
+
+def _fetch(url: Url) -> bytes:
+    check_host(url)
+    # A refill of no key goes past the cache, which may hold an older sitemap.
+    content = replay(url.environ(), Refill(key=""), _body)
+    if url.path.endswith(".gz"):
+        try:
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_SIZE + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise BadSource(f"it is not gzip: {error}") from None
+    if len(content) > MAX_SIZE:
+        raise BadSource("it is larger than 50 MB, the limit for a sitemap")
+    return content
+
+
+def _body(response: HttpResponseBase) -> bytes:
+    if response.status_code != 200:
+        raise (_NotFound if response.status_code == 404 else BadSource)(describe(response))
+    content = bytearray()
+    chunks: Any = response
+    for chunk in chunks:
+        content += chunk
+        if len(content) > MAX_SIZE:
+            break
+    return bytes(content)
+
+
+def _parse(content: bytes) -> tuple[bool, list[str]]:
+    """Whether it is an index, and its locations."""
+    path: list[str] = []
+    root, locations = "", []
+    try:
+        for event, element in iterparse(
+            io.BytesIO(content.lstrip()), ("start", "end"), forbid_dtd=True
+        ):
+            if event == "start":
+                path.append(element.tag.rpartition("}")[2])
+                if (root := path[0]) not in ("urlset", "sitemapindex"):
+                    raise BadSource(f"it is not a sitemap: it starts with <{root}>")
+                continue
+            if path[1:] in (["url", "loc"], ["sitemap", "loc"]):
+                locations.append(element.text or "")
+                if len(locations) > MAX_URLS:
+                    raise BadSource(f"it has more than {MAX_URLS:,} URLs, the limit for a sitemap")
+            path.pop()
+            element.clear()
+    except DefusedXmlException:
+        raise BadSource("it has a DOCTYPE or entities, which are not expanded") from None
+    except ParseError as error:
+        raise BadSource(f"it is not well-formed XML: {error}") from None
+    return root == "sitemapindex", locations

@@ -1,0 +1,84 @@
+"""URLs as people write them, and lists of them as people save them."""
+
+import io
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from django.conf import settings
+from django.http.request import host_validation_re
+from django.utils.encoding import iri_to_uri
+
+from django_stampede.pages.config import MAX_URL
+from django_stampede.pages.keys import normal_host, without_ignored
+from django_stampede.pages.replay import environ_for
+from django_stampede.warming.report import Result
+
+MAX_LIST_SIZE = 50 * 1024 * 1024
+
+
+class BadSource(Exception):
+    """A URL, list or sitemap cannot be used. The message says why."""
+
+
+class Url(NamedTuple):
+    scheme: str
+    host: str
+    path: str  # decoded
+    query: str = ""
+    script_name: str = ""  # the start of `path`, where the site is not at the root
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.host}{self.path}{'?' if self.query else ''}{self.query}"
+
+    def environ(self, language: str | None = None) -> dict[str, Any]:
+        inner = self.path.removeprefix(self.script_name)
+        return environ_for(
+            self.scheme, self.host, inner, self.query, language, script_name=self.script_name
+        )
+
+
+def parse_url(text: str, base: Url | None) -> Url:
+    text = text.partition("#")[0].strip()
+    if len(text) > 4 * MAX_URL:
+        raise BadSource(f"{text[:60]!r}... is too long to be cached")
+    try:
+        parts = urlsplit(text)
+        host = normal_host(parts.scheme, parts.netloc.encode("idna").decode())
+        parts.port  # noqa: B018 - raises for a bad one
+    except ValueError as error:
+        raise BadSource(f"{text!r} is not a URL: {error}") from None
+    scheme, path = parts.scheme, unquote(parts.path) or "/"
+    if not (scheme or host) and text.startswith("/"):
+        if base is None:
+            raise BadSource(
+                f"{text!r} has no host or scheme, and a page is cached for one of each. "
+                "Write the whole URL, or pass --base-url https://your.site"
+            )
+        scheme, host = base.scheme, base.host
+    elif scheme not in ("http", "https") or not host_validation_re.match(host):
+        raise BadSource(f"{text!r} is not a URL: it must start with http://, https:// or /")
+    mount = ((base and base.path.rstrip("/")) or settings.FORCE_SCRIPT_NAME or "").rstrip("/")
+    query = without_ignored(iri_to_uri(parts.query))
+    return Url(scheme, host, path, query, mount if path.startswith(f"{mount}/") else "")
+
+
+def read_list(file: IO[Any], name: str) -> str:
+    content = file.read(MAX_LIST_SIZE + 1)
+    if len(content) > MAX_LIST_SIZE:
+        raise BadSource(f"{name} is larger than {MAX_LIST_SIZE // 2**20} MB. Split it.")
+    try:
+        text: str = content if isinstance(content, str) else content.decode("utf-8")
+    except UnicodeDecodeError as error:
+        raise BadSource(f"{name} is not UTF-8 ({error}). Save it as UTF-8.") from None
+    return text
+
+
+def urls_in_list(text: str, name: str, base: Url | None) -> Iterator[Url | Result]:
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+        # A BOM can start any line: lists get joined with cat.
+        if (line := line.removeprefix("\ufeff").strip()) and not line.startswith("#"):
+            try:
+                yield parse_url(line, base)
+            except BadSource as problem:
+                yield Result(f"{name}, line {number}", "failed", str(problem))

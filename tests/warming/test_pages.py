@@ -1,0 +1,133 @@
+import gzip
+import io
+
+import pytest
+from django.contrib.sitemaps import Sitemap, views
+from django.http import HttpResponse
+from django.urls import path
+from django.utils import translation
+
+from tests.support import site as urlconf
+from tests.support.site import from_template, is_hit
+
+BASE = "--base-url=https://shop.example"
+
+
+def visit(site, url="/page/", **headers):
+    return site.get(url, secure=True, host="shop.example", **headers)
+
+
+def test_the_first_real_visitor_over_https_gets_a_hit(site, warm, settings):
+    settings.SECURE_SSL_REDIRECT = True
+    page = site.page(lambda request: translation.get_language())
+    args = "--url=/page/", BASE, "--language=en", "--language=de"
+    assert warm(*args, "--dry-run")["would_warm"] == 2
+    assert warm(*args)["counts"] == (2, 0, 0)
+    answers = [visit(site, accept_language=code) for code in ("en-US,en;q=0.9", "de-AT")]
+    assert [(is_hit(a), a.content) for a in answers] == [(True, b"en"), (True, b"de")]
+    assert (warm(*args)["counts"], page.runs) == ((0, 2, 0), 2)
+    assert warm(*args, "--force")["counts"] == (2, 0, 0)
+
+
+def test_a_page_that_was_not_stored_has_its_reason(site, warm):
+    site.page(from_template("{% csrf_token %}"), at="form/")
+    site.page(KeyError("boom"), at="broken/")
+    urls = ["/form/", "/broken/", "/form", "/none/", "https://elsewhere.test/"]
+    summary = warm(BASE, "--concurrency=1", *(f"--url={url}" for url in urls))
+    assert [item["reason"] for item in summary["not_stored"] + summary["failures"]] == [
+        "not cacheable (csrf)",
+        "KeyError: 'boom'",
+        "HTTP 301, a redirect to /form/",
+        "HTTP 404",
+        "the host 'elsewhere.test' is not in ALLOWED_HOSTS",
+    ]
+
+
+def test_a_forced_page_that_fails_keeps_the_old_one(site, warm):
+    page = site.page("old")
+    warm(BASE, "--url=/page/")
+    page.value = lambda request: HttpResponse(status=503)
+    assert warm(BASE, "--url=/page/", "--force")["counts"] == (0, 0, 1)
+    assert visit(site).content == b"old"
+
+
+MESSY = (
+    "\ufeff# the best pages\r\n\r\n  HTTPS://Shop.Example:443/päge/#top \r\n"
+    "https://shop.example/p%C3%A4ge/\r\n\t/päge/?q=grün&utm_source=x  # with a query\r\n"
+    "shop.example/news\r\n"
+)
+
+
+@pytest.mark.parametrize("stdin", [False, True])
+def test_a_list_as_people_save_it(site, warm, tmp_path, monkeypatch, stdin):
+    page = site.page(at="päge/")
+    (file := tmp_path / "urls.txt").write_bytes(MESSY.encode())
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(MESSY.encode())))
+    summary = warm(BASE, "--urls-file", "-" if stdin else file)
+    assert (summary["counts"], page.runs) == ((2, 0, 1), 2)
+    assert summary["failures"][0]["target"].endswith("line 6")
+    assert is_hit(visit(site, "/päge/"))
+    assert is_hit(visit(site, "/päge/?q=gr%C3%BCn"))
+
+
+def test_a_list_in_another_encoding_is_refused(run_command, tmp_path):
+    (file := tmp_path / "urls.txt").write_text("/a/", encoding="utf-16")
+    assert "Save it as UTF-8" in run_command(BASE, "--urls-file", file)[0]
+
+
+class Pages(Sitemap):
+    limit = 2
+
+    def items(self):
+        return list(range(5))
+
+    def location(self, item):
+        return f"/page/?n={item}"
+
+
+@pytest.mark.parametrize("start", ["/sitemap.xml", "/index.xml"])
+def test_sitemap_indexes_and_pagination(site, warm, settings, start):
+    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "django.contrib.sitemaps"]
+    page, maps = site.page(), {"sitemaps": {"pages": Pages}}
+    urlconf.urlpatterns += [
+        path("sitemap.xml", views.sitemap, maps),
+        path("index.xml", views.index, {**maps, "sitemap_url_name": "section"}),
+        path("map-<section>.xml", views.sitemap, maps, name="section"),
+    ]
+    assert (warm(BASE, f"--sitemap={start}")["counts"], page.runs) == ((5, 0, 0), 5)
+
+
+def urlset(count, extra=""):
+    entry = f"<url><loc> https://shop.example/page/ </loc>{extra}</url>"
+    return f'<urlset xmlns="http://www.sitemaps.org/schemas/sitemap/0.9">{entry * count}</urlset>'
+
+
+def test_an_index_that_lists_itself_and_a_gzipped_map_are_read_once(site, warm):
+    listed = "".join(
+        f"<sitemap><loc>https://shop.example/{n}</loc></sitemap>" for n in ("i.xml", "m.xml.gz") * 2
+    )
+    image = '<i:image xmlns:i="urn:i"><i:loc>https://cdn.example/a.png</i:loc></i:image>'
+    index = site.page(f"<sitemapindex>{listed}</sitemapindex>", at="i.xml")
+    zipped = site.page(
+        lambda r: HttpResponse(gzip.compress(urlset(2, image).encode())), at="m.xml.gz"
+    )
+    site.page()
+    assert warm("--sitemap=https://shop.example/i.xml")["counts"] == (1, 0, 0)
+    assert index.runs == zipped.runs == 1
+
+
+@pytest.mark.parametrize("site", ["decorator"], indirect=True)
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (lambda: urlset(50_001), "50,000"),
+        (lambda: " " * (50 * 2**20 + 1), "50 MB"),
+        (lambda: '<!DOCTYPE u [<!ENTITY e "x">]><urlset>&e;</urlset>', "entities"),
+        (lambda: "<html></html>", "not a sitemap"),
+        (lambda: "<urlset>", "well-formed"),
+    ],
+)
+def test_a_sitemap_is_held_to_the_protocol(site, warm, content, reason):
+    site.route(lambda request: HttpResponse(content()), "s.xml")
+    (failure,) = warm(BASE, "--sitemap=/s.xml")["failures"]
+    assert reason in failure["reason"]
