@@ -1,0 +1,65 @@
+"""A stock site. `./dev demo` and `./dev lab` set SHOP_DATABASE and REDIS_URL."""
+
+import os
+from pathlib import Path
+
+SECRET_KEY = "for the demo only"
+ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
+ROOT_URLCONF = "testproject.urls"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+LANGUAGE_CODE = "en"
+LANGUAGES = [("en", "English"), ("de", "Deutsch")]
+STATIC_URL = "/static/"
+LOGIN_REDIRECT_URL = LOGOUT_REDIRECT_URL = "/"
+
+INSTALLED_APPS = [
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.sitemaps",
+    "django_stampede",
+    "testproject.shop",
+    "testproject.lab",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "django.middleware.gzip.GZipMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.locale.LocaleMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "django_stampede.middleware.FlexibleCacheMiddleware",
+]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.template.context_processors.i18n",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": os.environ.get("SHOP_DATABASE", Path(__file__).parent / "shop.sqlite3"),
+        "ATOMIC_REQUESTS": True,
+        "OPTIONS": {"init_command": "PRAGMA journal_mode=WAL", "timeout": 30},
+    }
+}
+
+if redis_url := os.environ.get("REDIS_URL"):
+    CACHES = {"default": {"BACKEND": "django_stampede.cache.StampedeCache", "LOCATION": redis_url}}
+else:
+    CACHES = {"default": {"BACKEND": "django_stampede.locmem.LocMemStampedeCache"}}
+
+STAMPEDE_PAGES = {"EXCLUDE_PATHS": [r"^/lab/"]}
