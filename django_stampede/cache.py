@@ -79,14 +79,14 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
     def _make_runtime(self, settings: conf.Settings, emit: Emitter) -> Runtime:
         if issubclass(self._client_cls, HerdClient):
             raise ImproperlyConfigured(HERD_CLIENT_PROBLEM)
-        self.client  # noqa: B018 - first, so that a shared pool it makes has its defaults
+        self.client  # noqa: B018 - first: ShardClient makes its shared pools at once
         client, wakeups = self._new_client(), Wakeups()
         topology = (ClusterTopology if isinstance(client, ClusterClient) else Topology)(
             client, emit
         )
         servers = Servers(topology, Names(self.key_prefix), wakeups)
         if settings.local:
-            tracked = self.key_prefix if self.key_func is default_key_func else ""
+            tracked = "" if self._has_own_keys() else self.key_prefix
             servers.keep_local_copies(settings.local, tracked)
         plain_pickle = (
             type(client._serializer) is PickleSerializer
@@ -106,6 +106,9 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         prefix = self.key_prefix if prefix is None else prefix
         return str(self.key_func(key, prefix, self.version if version is None else version))
 
+    def _has_own_keys(self) -> bool:
+        return not self._stock or self.key_func is not default_key_func
+
     def _pattern(self, pattern: str, version: int | None, prefix: str | None = None) -> str:
         return str(self.client.make_pattern(pattern, version, prefix))
 
@@ -124,13 +127,13 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
             self.logger.exception("Exception ignored")
         return bool(ignored)
 
-    def _lock_connection(self, key: str, client: Any) -> tuple[Mode, Any]:
+    def _lock_connection(self, key: str, client: Any) -> tuple[Mode | None, Any]:
         runtime = self._runtime
         if client is not None:
             topology = GivenClient(client, runtime.emit)
             servers = Servers(topology, Names(self.key_prefix), runtime.wakeups)
             return Mode(RedisStore(servers, Transport())), client
-        return runtime.blocking, SimpleLazyObject(partial(self._redis_for, key))
+        return None, SimpleLazyObject(partial(self._redis_for, key))
 
     def _redis_for(self, key: str) -> Any:
         client = self.client

@@ -1,5 +1,7 @@
 import asyncio
+import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -8,7 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest
 
 from django_stampede import conf
-from django_stampede.core.keying import dotted_name
+from django_stampede.core.keying import Unkeyable, dotted_name, spell
 from django_stampede.core.lifetimes import Seconds, Ttl, parse_lifetime
 from django_stampede.core.modes import drive
 from django_stampede.core.plans import UNSET, JitterArg, Unset
@@ -66,7 +68,7 @@ def cache_flexible(
 
     def decorate(view: View) -> View:
         owner = _owner(view)
-        policy = policy_for(view=_name(owner or view))
+        policy = policy_for(view=_identity(owner or view), inside_view=owner is not None)
         unknown = has_unknown_authenticator(authenticators_of(owner or view))
 
         async def handle(
@@ -75,7 +77,10 @@ def cache_flexible(
             if not isinstance(request, HttpRequest):
                 raise _misplaced(view, request)
             if getattr(request, HANDLED, False):
-                return await render()  # called by another cached view, as part of its page
+                # It is part of another cached view's page, whose key knows nothing of our options.
+                if unknown or vary_on is not None or tags:
+                    setattr(request, EXEMPT, True)
+                return await render()
             setattr(request, HANDLED, True)
             try:
                 return await serve(
@@ -119,6 +124,19 @@ def _name(view: Any) -> str:
     return dotted_name(view if hasattr(view, "__qualname__") else type(view))
 
 
+def _identity(view: Any) -> str:
+    """Tells apart the views that a wrapper may choose between for one URL."""
+    parts = [_name(view)]
+    if "<" in parts[0]:  # a lambda or a local function
+        parts.append(
+            str(getattr(getattr(inspect.unwrap(view), "__code__", None), "co_firstlineno", ""))
+        )
+    for name, value in sorted(getattr(view, "view_initkwargs", {}).items()):
+        with suppress(Unkeyable):
+            parts.append(f"{name}={spell(value)}")
+    return " ".join(parts)
+
+
 def _wrap(view: View, handle: Handler, decorator: str) -> View:
     if isinstance(view, type):
         raise ImproperlyConfigured(
@@ -155,10 +173,13 @@ async def _rendered(request: HttpRequest, render: Render, is_async: bool) -> Any
         return response
 
     def finish() -> Any:
-        result = response
-        for hook in template_response_hooks():
+        result, hooks = response, template_response_hooks()
+        for hook in hooks:
             result = hook(request, result)
-        return result.render()
+        result = result.render()
+        if hooks:
+            result.render = None  # or Django would run them a second time
+        return result
 
     return await sync_to_async(finish)() if is_async else finish()
 

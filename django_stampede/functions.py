@@ -1,5 +1,6 @@
 """`@memoize`."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -36,6 +37,17 @@ class _Options:
     plan: Callable[..., Plan]
 
 
+def _snapshot(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind(map(_snapshot, value))
+    if issubclass(kind, dict | list | set) or dataclasses.is_dataclass(kind):
+        return copy.copy(value)
+    return value
+
+
 class _Done:
     """Lets callers of a coroutine function write `await f.invalidate()` too."""
 
@@ -46,10 +58,11 @@ class _Done:
 class Memoized(Generic[P, R]):
     """A memoized function. Each method takes the function's own arguments."""
 
-    def __init__(self, function: Callable[P, R], options: _Options) -> None:
+    def __init__(self, function: Callable[P, R], options: _Options, binds: str) -> None:
         functools.update_wrapper(self, function)
         self._function = function
         self._options = options
+        self._binds = binds  # as a "function", "classmethod" or "staticmethod" does
         self._name = dotted_name(function)
         self._signature = inspect.signature(function)
         self._is_async = is_async(function)
@@ -64,7 +77,9 @@ class Memoized(Generic[P, R]):
         self: "Memoized[Concatenate[S, Q], R]", instance: S, owner: type | None = None
     ) -> "Memoized[Q, R]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
+        if self._binds == "classmethod":
+            instance = owner or type(instance)
+        if instance is None or self._binds == "staticmethod":
             return self
         method = object.__new__(type(self))
         vars(method).update(vars(self))
@@ -121,6 +136,14 @@ class Memoized(Generic[P, R]):
     def _key(self, args: Any, kwargs: Any) -> str:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
+        first = next(iter(bound.arguments.items()), ("", None))
+        if (
+            first[0] == "cls"
+            and not isinstance(first[1], type)
+            and "." in self._function.__qualname__.rpartition(">.")[2]
+        ):
+            # Since Python 3.13, an outer @classmethod does not hand the class to our methods.
+            raise TypeError(f"{self._name}(): put @memoize above @classmethod, not below it.")
         make_key = self._options.key
         try:
             parts = make_key(*bound.args, **bound.kwargs) if make_key else dict(bound.arguments)
@@ -142,7 +165,12 @@ class Memoized(Generic[P, R]):
         self, backend: StampedeBackend, mode: Mode, key: str, args: Any, kwargs: Any
     ) -> Any:
         options, plan = self._options, self._plan(backend, "either", args, kwargs)
-        stored_as, callback = backend._key(key, options.version), self._callback(args, kwargs)
+        if plan.serves_stale:  # a refresh runs later, when the caller may have changed these
+            args, kwargs = _snapshot(args), _snapshot(kwargs)
+        stored_as, callback = (
+            await backend._key_in(mode, key, options.version),
+            self._callback(args, kwargs),
+        )
         return await fetch_value(
             backend._runtime, mode, stored_as, key, plan, callback, options.fallback
         )
@@ -156,7 +184,9 @@ class Memoized(Generic[P, R]):
     async def _remove(
         self, backend: StampedeBackend, mode: Mode, key: str, args: Any, kwargs: Any
     ) -> None:
-        remove = functools.partial(writes.remove, backend._key(key, self._options.version))
+        remove = functools.partial(
+            writes.remove, await backend._key_in(mode, key, self._options.version)
+        )
         await writes.invalidate(backend._runtime, mode, remove)
 
     def __reduce__(self) -> Any:
@@ -182,6 +212,8 @@ def memoize(
     """Cache a function's results: as `remember` for one `ttl`, as `flexible` for a pair."""
     if not (key is None or callable(key)):
         raise TypeError(f"key= must be a function of the same arguments, not {key!r}.")
+    if inspect.isfunction(ttl) and ttl.__name__ != "<lambda>" and ttl.__code__.co_argcount != 1:
+        raise TypeError("@memoize needs a ttl, as in @memoize(600).")
     plan = functools.partial(
         make_plan,
         ttl=ttl,
@@ -197,17 +229,15 @@ def memoize(
     )
 
     def decorate(function: Callable[P, R]) -> Memoized[P, R]:
-        if not inspect.isroutine(inspect.unwrap(function)) or isinstance(
-            function, classmethod | staticmethod
-        ):
-            raise TypeError(
-                f"@memoize takes a function, not {function!r}. Write it with a ttl, as in "
-                "@memoize(600), and below @classmethod, @staticmethod or @property."
-            )
+        binds = "function"
+        if isinstance(function, classmethod | staticmethod):
+            binds, function = type(function).__name__, function.__func__
+        if not inspect.isroutine(inspect.unwrap(function)):
+            raise TypeError(f"@memoize takes a function, not {function!r}. Put it below @property.")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"{dotted_name(function)} is a generator. Return a list to memoize it.")
         if function.__name__ == "<lambda>" and key is None:
             raise TypeError("A lambda has no name to be cached under. Use def, or pass key=.")
-        return Memoized(function, options)
+        return Memoized(function, options, binds)
 
     return decorate

@@ -1,10 +1,13 @@
 """Named locks, on the same Redis key and with the same token rules as redis-py's."""
 
+import asyncio
 import logging
 import math
+import os
 import threading
 import uuid
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from types import SimpleNamespace, TracebackType
 from typing import Any, Literal, Self, TypeVar, overload
@@ -14,9 +17,9 @@ from redis.exceptions import LockError, LockNotOwnedError
 
 from django_stampede import conf
 from django_stampede.core.lifetimes import Ttl
-from django_stampede.core.modes import Detached, Mode, drive, is_async
+from django_stampede.core.modes import Mode, drive, is_async, running_loop
 from django_stampede.core.runtime import Runtime
-from django_stampede.core.waiting import clock
+from django_stampede.core.waiting import Permits, clock
 from django_stampede.exceptions import LockTimeout
 
 logger = logging.getLogger("django_stampede")
@@ -32,9 +35,8 @@ class BaseLock:
 
     def __init__(
         self,
-        runtime: Runtime,
-        blocking_mode: Mode,
-        name: str,
+        runtime: Callable[[], Runtime],
+        name: Callable[[Mode], Awaitable[str]],
         timeout: Ttl,
         *,
         renew: bool,
@@ -43,12 +45,14 @@ class BaseLock:
         blocking: bool,
         blocking_timeout: Ttl,
         thread_local: bool,
+        given_mode: Mode | None = None,
     ) -> None:
         if owner is not None and not (isinstance(owner, str) and owner):
             raise TypeError(f"owner must be a non-empty string, not {owner!r}.")
         seconds = None if timeout is None else conf.duration(timeout, "timeout")
-        self.name = name
-        self.timeout = seconds or (runtime.settings.lease if renew else None)
+        self.name = ""
+        self._make_name = name
+        self.timeout = seconds or (runtime().settings.lease if renew else None)
         self.sleep = conf.duration(sleep, "sleep")
         self.blocking = blocking
         self.blocking_timeout: float | None = None
@@ -57,13 +61,26 @@ class BaseLock:
         self.thread_local = thread_local
         self.local: Any = threading.local() if thread_local else SimpleNamespace()
         self.local.token = None
-        self._runtime = runtime
-        self._blocking_mode = blocking_mode
+        self._find_runtime = runtime
+        self._given_mode = given_mode
         self._renews = renew
         self._renewals: dict[bytes, Any] = {}
         self._fixed_token = owner.encode() if owner else None
         self._last_token = self._fixed_token or _new_token()
-        self._unused_tokens = [self._last_token]
+        # By process: after a fork, a token is this attempt's own in one of them only.
+        self._unused_tokens = {os.getpid(): self._last_token}
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._find_runtime()  # each time, as the object may outlive a fork
+
+    @property
+    def _blocking_mode(self) -> Mode:
+        return self._given_mode or self._runtime.blocking
+
+    async def _named(self, mode: Mode) -> Mode:
+        self.name = self.name or await self._make_name(mode)
+        return mode
 
     @property
     def owner(self) -> str:
@@ -87,17 +104,14 @@ class BaseLock:
             limit = 0
         deadline = clock() + (math.inf if limit is None else limit)
         given = (token.encode() if isinstance(token, str) else token) or self._fixed_token
-        try:
-            attempt = given or self._unused_tokens.pop()
-        except IndexError:
-            attempt = _new_token()
+        attempt = given or self._unused_tokens.pop(os.getpid(), None) or _new_token()
         if await self._try(mode, attempt, unique=not given) or (
             limit != 0
             and await self._queue(mode, attempt, not given, sleep or self.sleep, deadline)
         ):
             return True
-        if not given and not self._unused_tokens:
-            self._unused_tokens.append(attempt)
+        if not given:
+            self._unused_tokens[os.getpid()] = attempt
         return False
 
     async def _try(self, mode: Mode, token: bytes, unique: bool) -> bool:
@@ -124,8 +138,10 @@ class BaseLock:
         self, mode: Mode, token: bytes, unique: bool, sleep: float, deadline: float
     ) -> bool:
         with self._runtime.turnstiles.line(self.name) as line:
+            if mode.blocks and running_loop():
+                line = Permits(1)  # one ahead of us could be a task of the loop that we block
             if not await line.acquire(mode.wait, deadline - clock()):
-                return False
+                return await self._try(mode, token, unique)
             try:
                 self._runtime.blocking.store.listen(self.name)
                 while True:
@@ -162,7 +178,13 @@ class BaseLock:
         # Cleared first: once the lock is free, a caller that shares this object may take it.
         if self._token == token:
             self.local.token = None
-        if not await mode.store.unlock(self.name, token):
+        try:
+            released = await mode.store.unlock(self.name, token)
+        except asyncio.CancelledError:  # it may not have been sent, and nobody else will send it
+            with suppress(Exception):
+                await mode.store.unlock(self.name, token)
+            raise
+        if not released:
             raise self._not_owned("release")
 
     async def _force_release(self, mode: Mode) -> None:
@@ -203,18 +225,16 @@ class BaseLock:
         if callback is None:
             return True
         token = self._token
+        left_running: list[Future[Any]] = []
         try:
-            result = await mode.call(callback)
-        except Detached as cancelled:  # still running, so it still needs the lock
-            cancelled.running.add_done_callback(
-                lambda _: drive(self._release_quietly(self._blocking_mode, token))
-            )
-            raise
-        except BaseException:
-            await self._release_quietly(mode, token)
-            raise
-        await self._release_quietly(mode, token)
-        return result
+            return await mode.call(callback, left_running.append)
+        finally:
+            if left_running:  # its caller was cancelled, but it still needs the lock
+                left_running[0].add_done_callback(
+                    lambda _: drive(self._release_quietly(self._blocking_mode, token))
+                )
+            else:
+                await self._release_quietly(mode, token)
 
     async def _release_quietly(self, mode: Mode, token: bytes | None) -> None:
         try:
@@ -312,6 +332,9 @@ class Lock(BaseLock, redis.lock.Lock):
 class AsyncLock(BaseLock):
     """The methods of `Lock`, awaited."""
 
+    async def _mode(self) -> Mode:
+        return await self._named(self._runtime.awaiting)
+
     @overload
     async def get(self) -> bool: ...
     @overload
@@ -319,7 +342,7 @@ class AsyncLock(BaseLock):
     @overload
     async def get(self, callback: Callable[[], T]) -> T | Literal[False]: ...
     async def get(self, callback: Callable[[], Any] | None = None) -> Any:
-        return await self._get(self._runtime.awaiting, callback)
+        return await self._get(await self._mode(), callback)
 
     @overload
     async def block(self, seconds: Ttl) -> Literal[True]: ...
@@ -328,7 +351,7 @@ class AsyncLock(BaseLock):
     @overload
     async def block(self, seconds: Ttl, callback: Callable[[], T]) -> T: ...
     async def block(self, seconds: Ttl, callback: Callable[[], Any] | None = None) -> Any:
-        return await self._block(self._runtime.awaiting, seconds, callback)
+        return await self._block(await self._mode(), seconds, callback)
 
     async def acquire(
         self,
@@ -337,28 +360,28 @@ class AsyncLock(BaseLock):
         blocking_timeout: Ttl = None,
         token: str | bytes | None = None,
     ) -> bool:
-        return await self._acquire(self._runtime.awaiting, sleep, blocking, blocking_timeout, token)
+        return await self._acquire(await self._mode(), sleep, blocking, blocking_timeout, token)
 
     async def release(self) -> None:
-        await self._release(self._runtime.awaiting)
+        await self._release(await self._mode())
 
     async def force_release(self) -> None:
-        await self._force_release(self._runtime.awaiting)
+        await self._force_release(await self._mode())
 
     async def extend(self, additional_time: Ttl, replace_ttl: bool = False) -> Literal[True]:
-        return await self._extend(self._runtime.awaiting, additional_time, replace_ttl)
+        return await self._extend(await self._mode(), additional_time, replace_ttl)
 
     async def reacquire(self) -> Literal[True]:
-        return await self._extend(self._runtime.awaiting, self.timeout, replace=True)
+        return await self._extend(await self._mode(), self.timeout, replace=True)
 
     async def locked(self) -> bool:
-        return await self._holder(self._runtime.awaiting) is not None
+        return await self._holder(await self._mode()) is not None
 
     async def owned(self) -> bool:
-        return await self._owned(self._runtime.awaiting)
+        return await self._owned(await self._mode())
 
     async def __aenter__(self) -> Self:
-        await self._insist(self._runtime.awaiting)
+        await self._insist(await self._mode())
         return self
 
     async def __aexit__(
@@ -367,4 +390,4 @@ class AsyncLock(BaseLock):
         exc_value: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._exit(self._runtime.awaiting, exc_value)
+        await self._exit(await self._mode(), exc_value)

@@ -4,17 +4,20 @@ import atexit
 import glob
 import os
 import threading
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
 from django.conf import settings
-from django.core.cache.backends.base import BaseCache
+from django.core.cache.backends.base import BaseCache, default_key_func
 from django.core.signals import setting_changed
 
 from django_stampede import conf
+from django_stampede.core.modes import Mode
 from django_stampede.core.runtime import Runtime
 from django_stampede.signals import Emitter
 
+T = TypeVar("T")
 # By process id, which also catches servers that fork behind Python's back, as uWSGI does. A child
 # never touches its parent's runtimes: closing or collecting them would disturb shared sockets.
 _runtimes: dict[tuple[int, str], Runtime] = {}
@@ -45,6 +48,31 @@ class Backend(BaseCache):
     def _key(self, key: Any, version: int | None, prefix: str | None = None) -> str:
         prefix = self.key_prefix if prefix is None else prefix
         return str(self.key_func(key, prefix, self.version if version is None else version))
+
+    def _ignores(self, error: Exception) -> bool:
+        """Whether IGNORE_EXCEPTIONS covers this error."""
+        return False
+
+    def _has_own_keys(self) -> bool:
+        return self.key_func is not default_key_func
+
+    async def _naming(self, mode: Mode, make: Callable[[], T]) -> T:
+        """Make keys on the thread that Django would: a KEY_FUNCTION may read a tenant from it."""
+        made: T = make() if mode.blocks or not self._has_own_keys() else await mode.call(make)
+        return made
+
+    async def _key_in(
+        self, mode: Mode, key: Any, version: int | None, prefix: str | None = None
+    ) -> str:
+        if mode.blocks or not self._has_own_keys():
+            return self._key(key, version, prefix)
+        return await self._naming(mode, partial(self._key, key, version, prefix))
+
+    async def _keys_in(
+        self, mode: Mode, keys: Iterable[Any], version: int | None
+    ) -> dict[str, Any]:
+        """Each storage key, with the key as the caller wrote it."""
+        return await self._naming(mode, lambda: {self._key(key, version): key for key in keys})
 
     def _pattern(self, pattern: str, version: int | None, prefix: str | None = None) -> str:
         return self._key(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from django.core.cache.backends.base import DEFAULT_TIMEOUT
@@ -35,16 +36,16 @@ class Commands:
         return runtime.codec.value(entry)
 
     async def get(self, mode: Mode, key: Any, default: Any, version: int | None) -> Any:
-        entry = await self._live(mode, self.backend._key(key, version), "replica")
-        return default if entry is None else self._value(entry)
+        entry = await self._live(mode, await self.backend._key_in(mode, key, version), "replica")
+        return default if entry is None else await mode.compute(partial(self._value, entry))
 
     async def get_many(
         self, mode: Mode, keys: Iterable[Any], version: int | None
     ) -> dict[Any, Any]:
-        names = {self.backend._key(key, version): key for key in keys}
+        names = await self.backend._keys_in(mode, keys, version)
         entries = await self.backend._runtime.reader.many(mode.store, list(names), (), "replica")
-        found = zip(names.values(), entries, strict=True)
-        return {name: self._value(entry) for name, entry in found if entry and not entry.dead}
+        found = {n: e for n, e in zip(names.values(), entries, strict=True) if e and not e.dead}
+        return await mode.compute(lambda: {name: self._value(e) for name, e in found.items()})
 
     async def _invalid_entry(
         self, mode: Mode, key: str, source: Source
@@ -63,15 +64,15 @@ class Commands:
 
     async def has_key(self, mode: Mode, key: Any, version: int | None) -> bool:
         exists, invalid = await self._invalid_entry(
-            mode, self.backend._key(key, version), "replica"
+            mode, await self.backend._key_in(mode, key, version), "replica"
         )
         return exists and not invalid
 
     async def set(
         self, mode: Mode, key: Any, value: Any, timeout: Any, version: int | None, when: Condition
     ) -> bool:
-        key, ttl = self.backend._key(key, version), self.ttl(timeout)
-        values = {key: self.backend._runtime.codec.plain(value)}
+        key, ttl = await self.backend._key_in(mode, key, version), self.ttl(timeout)
+        values = {key: await mode.compute(partial(self.backend._runtime.codec.plain, value))}
         if when != "absent":
             return bool(await mode.store.write(values, ttl, when if ttl else "always"))
         if ttl and await mode.store.write(values, ttl, "absent"):
@@ -85,26 +86,34 @@ class Commands:
         self, mode: Mode, data: Mapping[Any, Any], timeout: Any, version: int | None
     ) -> None:
         encode = self.backend._runtime.codec.plain
-        values = {self.backend._key(key, version): encode(value) for key, value in data.items()}
+        names = await self.backend._keys_in(mode, data, version)
+        values = await mode.compute(
+            lambda: {key: encode(data[name]) for key, name in names.items()}
+        )
         await mode.store.write(values, self.ttl(timeout))
 
     async def delete(self, mode: Mode, key: Any, version: int | None, prefix: str | None) -> bool:
-        return bool(await mode.store.write({self.backend._key(key, version, prefix): b""}, 0))
+        return bool(
+            await mode.store.write({await self.backend._key_in(mode, key, version, prefix): b""}, 0)
+        )
 
     async def delete_many(self, mode: Mode, keys: Iterable[Any], version: int | None) -> int:
-        return await mode.store.write({self.backend._key(key, version): b"" for key in keys}, 0)
+        names = await self.backend._keys_in(mode, keys, version)
+        return await mode.store.write(dict.fromkeys(names, b""), 0)
 
     async def delete_pattern(
         self, mode: Mode, pattern: str, version: int | None, prefix: str | None, batch: int | None
     ) -> int:
-        pattern = self.backend._pattern(pattern, version, prefix)
+        pattern = await self.backend._naming(
+            mode, partial(self.backend._pattern, pattern, version, prefix)
+        )
         return await mode.store.remove_matching(pattern, batch or self.backend._scan_batch)
 
     async def clear(self, mode: Mode) -> None:
         await mode.store.clear()
 
     async def touch(self, mode: Mode, key: Any, timeout: Any, version: int | None) -> bool:
-        key, ttl = self.backend._key(key, version), self.ttl(timeout)
+        key, ttl = await self.backend._key_in(mode, key, version), self.ttl(timeout)
         if not ttl:
             return bool(await mode.store.write({key: b""}, 0))
         changed = await mode.store.expire(key, ttl)
@@ -124,7 +133,7 @@ class Commands:
     async def incr(
         self, mode: Mode, key: Any, delta: int, version: int | None, create: bool
     ) -> Any:
-        name, key = key, self.backend._key(key, version)
+        name, key = key, await self.backend._key_in(mode, key, version)
         runtime = self.backend._runtime
         deadline = clock() + runtime.settings.wait
         while True:
@@ -155,7 +164,10 @@ class Commands:
     async def incr_version(self, mode: Mode, key: Any, delta: int, version: int | None) -> int:
         version = self.backend.version if version is None else version
         name = key.original_key() if hasattr(key, "original_key") else key
-        old, new = self.backend._key(key, version), self.backend._key(name, version + delta)
+        old, new = (
+            await self.backend._key_in(mode, key, version),
+            await self.backend._key_in(mode, name, version + delta),
+        )
         entry = await self._live(mode, old)
         expires_in = (await mode.store.probe(old, "primary")).expires_in
         if entry is None or expires_in is None:

@@ -49,12 +49,14 @@ class DelegatedCommands(Commands):
         finally:
             mode.store.forget(keys)
 
-    def _keys(self, keys: Iterable[Any], version: int | None) -> list[str]:
-        return [self.backend._key(key, version) for key in keys]
+    async def _keys(self, mode: Mode, keys: Iterable[Any], version: int | None) -> list[str]:
+        return list(await self.backend._keys_in(mode, keys, version))
 
     async def _is_invalid(self, mode: Mode, key: Any, version: int | None) -> bool:
         try:
-            _, invalid = await self._invalid_entry(mode, self.backend._key(key, version), "replica")
+            _, invalid = await self._invalid_entry(
+                mode, await self.backend._key_in(mode, key, version), "replica"
+            )
         except Exception as error:
             if not mode.store.is_unavailable(error):
                 raise
@@ -82,7 +84,7 @@ class DelegatedCommands(Commands):
     ) -> bool:
         if when != "absent":
             flags = {"xx": True} if when == "present" else {}
-            keys = self._keys([key], version)
+            keys = await self._keys(mode, [key], version)
             return bool(
                 await self._write(mode, keys, "set", key, value, timeout, version=version, **flags)
             )
@@ -94,18 +96,20 @@ class DelegatedCommands(Commands):
         self, mode: Mode, data: Mapping[Any, Any], timeout: Any, version: int | None
     ) -> None:
         await self._write(
-            mode, self._keys(data, version), "set_many", data, timeout, version=version
+            mode, await self._keys(mode, data, version), "set_many", data, timeout, version=version
         )
 
     async def delete(self, mode: Mode, key: Any, version: int | None, prefix: str | None) -> bool:
-        keys = [self.backend._key(key, version, prefix)]
+        keys = [await self.backend._key_in(mode, key, version, prefix)]
         extra = {} if prefix is None else {"prefix": prefix}
         return bool(await self._write(mode, keys, "delete", key, version=version, **extra))
 
     async def delete_many(self, mode: Mode, keys: Iterable[Any], version: int | None) -> int:
         keys = list(keys)
         return (
-            await self._write(mode, self._keys(keys, version), "delete_many", keys, version=version)
+            await self._write(
+                mode, await self._keys(mode, keys, version), "delete_many", keys, version=version
+            )
             or 0
         )
 
@@ -125,7 +129,7 @@ class DelegatedCommands(Commands):
 
     async def touch(self, mode: Mode, key: Any, timeout: Any, version: int | None) -> bool:
         touched = await self._call(mode, "touch", key, timeout, version=version)
-        await self.follow_expiry(mode, self.backend._key(key, version))
+        await self.follow_expiry(mode, await self.backend._key_in(mode, key, version))
         return bool(touched)
 
     async def incr(
@@ -133,5 +137,11 @@ class DelegatedCommands(Commands):
     ) -> Any:
         extra = {"ignore_key_check": True} if create else {}
         return await self._write(
-            mode, self._keys([key], version), "incr", key, delta, version=version, **extra
+            mode,
+            await self._keys(mode, [key], version),
+            "incr",
+            key,
+            delta,
+            version=version,
+            **extra,
         )

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 from django_stampede.backends.base import Backend
@@ -7,9 +8,9 @@ from django_stampede.locks import AsyncLock, Lock
 
 
 class LockMethods(Backend):
-    def _lock_connection(self, key: str, client: Any) -> tuple[Mode, Any]:
-        """The mode that a sync lock works in, and the redis-py client that it shows."""
-        return self._runtime.blocking, None
+    def _lock_connection(self, key: str, client: Any) -> tuple[Mode | None, Any]:
+        """A mode for the caller's own `client`, and the redis-py client that the lock shows."""
+        return None, None
 
     def lock(
         self,
@@ -29,9 +30,8 @@ class LockMethods(Backend):
         name = self._key(key, version)
         mode, redis = self._lock_connection(name, client)
         lock = Lock(
-            self._runtime,
-            mode,
-            name,
+            lambda: self._runtime,
+            partial(self._key_in, key=key, version=version),
             timeout,
             renew=renew,
             owner=owner,
@@ -39,8 +39,9 @@ class LockMethods(Backend):
             blocking=blocking,
             blocking_timeout=blocking_timeout,
             thread_local=thread_local,
+            given_mode=mode,
         )
-        lock.redis = redis
+        lock.name, lock.redis = name, redis
         return lock
 
     def alock(
@@ -56,11 +57,9 @@ class LockMethods(Backend):
         blocking_timeout: Ttl = None,
         thread_local: bool = False,
     ) -> AsyncLock:
-        runtime = self._runtime
         return AsyncLock(
-            runtime,
-            runtime.blocking,
-            self._key(key, version),
+            lambda: self._runtime,
+            partial(self._key_in, key=key, version=version),
             timeout,
             renew=renew,
             owner=owner,

@@ -19,13 +19,8 @@ def _condition(nx: bool, xx: bool) -> Condition:
 
 
 class StandardMethods(Backend):
-    _ignore_exceptions = False
-
     def _commands(self, client: Any = None) -> Commands:
         return Commands(self)
-
-    def _ignores(self, error: Exception) -> bool:
-        return False
 
     def _do(self, steps: Steps, otherwise: Any = None) -> Any:
         try:
@@ -229,11 +224,11 @@ class StandardMethods(Backend):
     ) -> Any:
         if callable(default) and is_async(default):
             raise TypeError("get_or_set() cannot run an async callback. Use aget_or_set().")
-        mode, ignore = self._runtime.blocking, self._ignore_exceptions
-        return drive(get_or_set(self._commands(), mode, key, default, timeout, version, ignore))
+        mode = self._runtime.blocking
+        return drive(get_or_set(self._commands(), mode, key, default, timeout, version))
 
     async def aget_or_set(
         self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> Any:
-        mode, ignore = self._runtime.awaiting, self._ignore_exceptions
-        return await get_or_set(self._commands(), mode, key, default, timeout, version, ignore)
+        mode = self._runtime.awaiting
+        return await get_or_set(self._commands(), mode, key, default, timeout, version)

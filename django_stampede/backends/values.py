@@ -80,7 +80,13 @@ class ValueMethods(Backend):
         runtime = self._runtime
         plan = make_plan(runtime.settings, "remember", ttl, jitter, tags, wait, error_ttl)
         value: T = await fetch_value(
-            runtime, runtime.awaiting, self._key(key, version), key, plan, callback, fallback
+            runtime,
+            runtime.awaiting,
+            await self._key_in(runtime.awaiting, key, version),
+            key,
+            plan,
+            callback,
+            fallback,
         )
         return value
 
@@ -134,7 +140,13 @@ class ValueMethods(Backend):
             runtime.settings, "flexible", ttl, jitter, tags, wait, error_ttl, refresh, patience
         )
         value: T = await fetch_value(
-            runtime, runtime.awaiting, self._key(key, version), key, plan, callback, fallback
+            runtime,
+            runtime.awaiting,
+            await self._key_in(runtime.awaiting, key, version),
+            key,
+            plan,
+            callback,
+            fallback,
         )
         return value
 
@@ -151,8 +163,8 @@ class ValueMethods(Backend):
     ) -> dict[K, T]:
         """Many values in one read. The callback gets the missing keys that nobody else builds."""
         _check_sync("remember_many", callback)
-        order = self._batch(keys, ttl, callback, version, jitter, tags, wait)
-        return drive(fetch_batch(self._runtime, self._runtime.blocking, order))
+        mode = self._runtime.blocking
+        return drive(self._batch(mode, keys, ttl, callback, version, jitter, tags, wait))
 
     async def aremember_many(
         self,
@@ -166,11 +178,12 @@ class ValueMethods(Backend):
         wait: WaitArg = UNSET,
     ) -> dict[K, T]:
         _check_callable(callback)
-        order = self._batch(keys, ttl, callback, version, jitter, tags, wait)
-        return await fetch_batch(self._runtime, self._runtime.awaiting, order)
+        mode = self._runtime.awaiting
+        return await self._batch(mode, keys, ttl, callback, version, jitter, tags, wait)
 
-    def _batch(
+    async def _batch(
         self,
+        mode: Mode,
         keys: Iterable[Any],
         ttl: TtlOrWindows,
         callback: Callable[[list[Any]], Any],
@@ -178,11 +191,12 @@ class ValueMethods(Backend):
         jitter: JitterArg,
         tags: Tags,
         wait: WaitArg,
-    ) -> BatchOrder:
+    ) -> dict[Any, Any]:
         if isinstance(keys, str | bytes):
             raise TypeError(f"remember_many() takes a list of keys, not the one key {keys!r}.")
         plan = make_plan(self._runtime.settings, "either", ttl, jitter, tags, wait)
-        return BatchOrder({self._key(key, version): key for key in keys}, plan, callback)
+        order = BatchOrder(await self._keys_in(mode, keys, version), plan, callback)
+        return await fetch_batch(self._runtime, mode, order)
 
     def put(
         self,
@@ -211,7 +225,13 @@ class ValueMethods(Backend):
     ) -> None:
         runtime = self._runtime
         plan = make_plan(runtime.settings, "write", ttl, jitter, tags)
-        await writes.put(runtime, runtime.awaiting, self._key(key, version), value, plan)
+        await writes.put(
+            runtime,
+            runtime.awaiting,
+            await self._key_in(runtime.awaiting, key, version),
+            value,
+            plan,
+        )
 
     def refresh(
         self,
@@ -249,7 +269,7 @@ class ValueMethods(Backend):
     async def _overwrite(
         self, mode: Mode, name: str, version: int | None, plan: Plan, callback: Callable[[], Any]
     ) -> Any:
-        runtime, key = self._runtime, self._key(name, version)
+        runtime, key = self._runtime, await self._key_in(mode, name, version)
         seen = {key: await runtime.reader.one(mode.store, key)}
         return (
             await Rebuild(runtime, mode, OverwriteOrder(key, name, plan, callback), seen).run()
@@ -263,7 +283,7 @@ class ValueMethods(Backend):
         return await self._mark_stale(self._runtime.awaiting, key, version)
 
     async def _mark_stale(self, mode: Mode, key: str, version: int | None) -> bool:
-        change = partial(writes.mark_stale, self._runtime, self._key(key, version))
+        change = partial(writes.mark_stale, self._runtime, await self._key_in(mode, key, version))
         return await writes.invalidate(self._runtime, mode, change)
 
     def invalidate_tags(self, *tags: str, soft: bool = False) -> None:
@@ -281,4 +301,6 @@ class ValueMethods(Backend):
 
     async def ainspect(self, key: str, version: int | None = None) -> EntryInfo:
         runtime = self._runtime
-        return await writes.inspect(runtime, runtime.awaiting, self._key(key, version))
+        return await writes.inspect(
+            runtime, runtime.awaiting, await self._key_in(runtime.awaiting, key, version)
+        )

@@ -13,7 +13,7 @@ from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_u
 from django.utils import timezone, translation
 
 from django_stampede.conf import Carrier
-from django_stampede.core.modes import Mode, NeedsThread, is_async, is_current
+from django_stampede.core.modes import LeftRunning, Mode, NeedsThread, is_async, is_current
 from django_stampede.core.store import Store
 
 # asgiref's variables hold the caller's executors and database connections, and ours what the
@@ -26,16 +26,17 @@ _NOT_CARRIED = (
     "async_single_thread_context",
 )
 _LOOP_CHECK_INTERVAL = 0.1
+_CHECKS_BEFORE_GIVING_UP = 5
 
 
 class CallerContext:
-    def __init__(self, carriers: Sequence[Carrier]) -> None:
+    def __init__(self, carried: Sequence[AbstractContextManager[Any]]) -> None:
         self._variables = contextvars.copy_context()
         self._language = translation.get_language()
         self._timezone = timezone.get_current_timezone()
         self._urlconf = get_urlconf()
         self._script_prefix = get_script_prefix()
-        self._carried = [carry() for carry in carriers]
+        self._carried = carried
 
     def run(self, work: Callable[[], object]) -> None:
         contextvars.Context().run(self._run, work)
@@ -101,7 +102,7 @@ class Worker(Mode):
         self._loop = loop
         self._limit = limit
 
-    async def call(self, callback: Callable[[], Any]) -> Any:
+    async def call(self, callback: Callable[[], Any], left_running: LeftRunning = None) -> Any:
         try:
             if is_async(callback):
                 return async_to_sync(self._await)(callback)
@@ -138,10 +139,11 @@ class Worker(Mode):
         except RuntimeError:
             steps.close()
             raise _LoopGone from None
-        result = asyncio.wrap_future(running)
+        result, stopped_for = asyncio.wrap_future(running), 0
         try:
-            while not result.done() and not (loop.is_closed() and not running.done()):
+            while not result.done() and stopped_for < _CHECKS_BEFORE_GIVING_UP:
                 await asyncio.wait([result], timeout=_LOOP_CHECK_INTERVAL)
+                stopped_for = 0 if loop.is_running() or running.done() else stopped_for + 1
         finally:
             if not loop.is_closed():
                 result.cancel()

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from asgiref.sync import AsyncToSync, SyncToAsync, iscoroutinefunction, sync_to_async
+from django.core.exceptions import SynchronousOnlyOperation
 
 from django_stampede.core.store import Store
 from django_stampede.core.waiting import Gate, Wait, block
@@ -17,6 +18,8 @@ from django_stampede.core.waiting import Gate, Wait, block
 T = TypeVar("T")
 # Tells whether the work in question cannot go on while the current thread is blocked.
 NeedsThread = Callable[[], bool]
+# Is handed a sync callback that is still running when its async caller has been cancelled.
+LeftRunning = Callable[[Future[Any]], object] | None
 
 
 def drive(steps: Coroutine[Any, Any, T]) -> T:
@@ -45,25 +48,28 @@ def is_short_lived(loop: asyncio.AbstractEventLoop) -> bool:
     return loop in AsyncToSync.loop_thread_executors
 
 
-class Detached(asyncio.CancelledError):
-    """The caller was cancelled, but its sync callback cannot be: that is still running."""
-
-    def __init__(self, running: Future[Any]) -> None:
-        super().__init__()
-        self.running = running
-
-
 class Mode:
     """Blocks the calling thread."""
 
+    blocks = True
     wait: Wait = staticmethod(block)
 
     def __init__(self, store: Store) -> None:
         self.store = store
 
-    async def call(self, callback: Callable[[], Any]) -> Any:
+    async def call(self, callback: Callable[[], Any], left_running: LeftRunning = None) -> Any:
         result = callback()
         return self._settle(result) if inspect.isawaitable(result) else result
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        """Do quick work here, unless it turns out to need the ORM, as pickling a QuerySet does."""
+        try:
+            return work()
+        except SynchronousOnlyOperation:
+            if self.blocks:
+                raise
+        result: T = await self.call(work)
+        return result
 
     def _settle(self, pending: Awaitable[Any]) -> Any:
         if inspect.iscoroutine(pending):
@@ -84,13 +90,14 @@ class Mode:
 class Awaiting(Mode):
     """Suspends the calling task."""
 
+    blocks = False
     wait: Wait = staticmethod(Gate.suspend)
 
-    async def call(self, callback: Callable[[], Any]) -> Any:
-        result = callback() if is_async(callback) else await self._in_thread(callback)
+    async def call(self, callback: Callable[[], Any], left_running: LeftRunning = None) -> Any:
+        result = callback() if is_async(callback) else await self._in_thread(callback, left_running)
         return await result if inspect.isawaitable(result) else result
 
-    async def _in_thread(self, callback: Callable[[], Any]) -> Any:
+    async def _in_thread(self, callback: Callable[[], Any], left_running: LeftRunning) -> Any:
         running: Future[Any] = Future()
 
         def run() -> None:
@@ -103,9 +110,9 @@ class Awaiting(Mode):
         try:
             await sync_to_async(run)()
         except asyncio.CancelledError:
-            if running.cancel():
-                raise
-            raise Detached(running) from None
+            if not running.cancel() and left_running:
+                left_running(running)
+            raise
         return running.result()
 
     def needs_thread(self) -> NeedsThread:
@@ -124,11 +131,15 @@ class Awaiting(Mode):
         return None if is_short_lived(loop) else loop
 
 
-def is_current(loop: asyncio.AbstractEventLoop) -> bool:
+def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
-        return asyncio.get_running_loop() is loop
+        return asyncio.get_running_loop()
     except RuntimeError:
-        return False
+        return None
+
+
+def is_current(loop: asyncio.AbstractEventLoop) -> bool:
+    return running_loop() is loop
 
 
 def _runs_here(loop: asyncio.AbstractEventLoop, executor: Any, context: Any) -> bool:

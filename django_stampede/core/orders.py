@@ -1,6 +1,7 @@
 """An order is one caller's side of a rebuild: what to run, and what it will take instead."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Order:
     def __init__(self, names: Mapping[str, str], plan: Plan) -> None:
         self.names = names  # storage key to the key as the caller wrote it
         self.plan = plan
+        self.left_running: list[Future[Any]] = []
         self.stored: set[str] = set()  # the keys that its own run wrote
 
     async def run(self, mode: Mode, keys: Sequence[str]) -> Any:
@@ -63,7 +65,7 @@ class ValueOrder(Order):
         self.fallback = fallback
 
     async def run(self, mode: Mode, keys: Sequence[str]) -> Any:
-        return await mode.call(self.callback)
+        return await mode.call(self.callback, self.left_running.append)
 
     def drafts(self, outcome: Any, keys: Sequence[str]) -> Mapping[str, Draft]:
         return {keys[0]: self._draft(keys[0], outcome)}
@@ -88,7 +90,9 @@ class BatchOrder(Order):
         self.callback = callback
 
     async def run(self, mode: Mode, keys: Sequence[str]) -> Any:
-        return await mode.call(partial(self.callback, [self.names[key] for key in keys]))
+        return await mode.call(
+            partial(self.callback, [self.names[key] for key in keys]), self.left_running.append
+        )
 
     def drafts(self, outcome: Any, keys: Sequence[str]) -> Mapping[str, Draft]:
         if not isinstance(outcome, Mapping):

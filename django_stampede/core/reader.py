@@ -2,6 +2,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Final
 
+from django.core.exceptions import SynchronousOnlyOperation
+
 from django_stampede.core.codec import Codec
 from django_stampede.core.entry import Entry
 from django_stampede.core.hints import Hints
@@ -74,6 +76,8 @@ class Reader:
         """The caller's own copy of the value, or MISS."""
         try:
             return self._codec.value(entry)
+        except SynchronousOnlyOperation:
+            raise  # the bytes are fine, and would be rebuilt on every call
         except Exception as error:
             logger.warning("Cache key %r no longer decodes and will be rebuilt: %r", name, error)
             return MISS

@@ -5,7 +5,6 @@ waits for those that it follows, and it never waits while it holds a lease. So o
 batches cannot deadlock.
 """
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -98,6 +97,8 @@ class Rebuild:
                 self._survive(error)
                 claims = dict.fromkeys(keys, Claim(Verdict.WON))
             if won := [key for key in keys if claims[key].verdict is Verdict.WON]:
+                for key in set(keys).difference(won):
+                    self._land(key)  # their followers need not sit through our callback
                 await self._build(turn, won)
             elif not await self._wait_for_holders(claims, woken):
                 return
@@ -149,8 +150,9 @@ class Rebuild:
             built = await turn.build(self.mode, keys)
         except Exception as error:
             if turn.started:
-                for flight in flights.values():
+                for key, flight in flights.items():
                     flight.error = error, error.__traceback__
+                    flight.started, flight.confirmed = turn.started, turn.confirmed.get(key, 0)
             raise
         self._deadline += clock() - began  # `wait` is for other callers' runs only
         for key in keys:
@@ -170,7 +172,7 @@ class Rebuild:
     async def _remove_if_unchanged(self, key: str, replaced: Entry) -> None:
         # mark_stale() fences a refresh() yet leaves the old value, which must not outlive it.
         entry = await self.runtime.reader.one(self.mode.store, key)
-        if entry and replaced.payload == entry.payload:
+        if entry and (entry.mark == replaced.mark or entry.flags & MARKED_STALE):
             await self.mode.store.write({key: b""}, 0, entry.mark)
 
     async def _follow(self, key: str, flight: Flight) -> None:
@@ -178,10 +180,12 @@ class Rebuild:
             if clock() >= self._deadline:
                 raise _OutOfPatience
         elif flight.error:
-            if self.order.shares_errors:
+            if not self.order.shares_errors:
+                self._failures_seen += 1
+            elif self._ticket < max(flight.started, flight.confirmed):
+                # Otherwise the row that it did not find may have been made since.
                 error, traceback = flight.error
                 raise error.with_traceback(traceback)
-            self._failures_seen += 1
         elif flight.entry is None:
             if self.order.is_batch and self._ticket < max(flight.started, flight.confirmed):
                 del self._missing[key]  # the callback left it out
@@ -195,7 +199,7 @@ class Rebuild:
 
     async def _sidestep_deadlock(self, keys: Sequence[str]) -> bool:
         """Compute without storing where a wait would block the rebuilder that it waits for."""
-        if self.mode.needs_thread() is not None:
+        if not self.mode.blocks:
             return False
         if not (stuck := [key for key in keys if self.runtime.flights.need_this_thread(key)]):
             return False
@@ -207,12 +211,10 @@ class Rebuild:
     def _is_usable(self, key: str, entry: Entry) -> bool:
         if self.order.insists or entry.dead or any(tag not in entry.tags for tag in self.plan.tags):
             return False
-        if self.plan.serves_stale or entry.is_fresh(time.time(), self.plan.stale_flags):
-            return True
-        # What was written since this caller looked is good whatever its writer's clock said.
-        seen = self._missing[key]
-        is_new = seen is None or seen.mark != entry.mark
-        return is_new and not (entry.flags & MARKED_STALE or entry.outdated)
+        if (seen := self._missing[key]) and seen.mark == entry.mark:
+            return False
+        # It was written since this caller looked, so it is good whatever its writer's clock said.
+        return self.plan.serves_stale or not (entry.flags & MARKED_STALE or entry.outdated)
 
     def _take(self, key: str, entry: Entry) -> bool:
         name = self.order.names[key]

@@ -39,16 +39,19 @@ async def refresh_stale(
             if job_values := {key: (item.value, item.entry) for key, item in built.items()}:
                 return job_values
         else:
-            _submit(runtime, mode, order, due, job)
+            await _submit(runtime, mode, order, due, job)
     if plan.patience:
         return await _wait_for_refresh(runtime, mode, order, stale)
     return {}
 
 
-def _submit(runtime: Runtime, mode: Mode, order: Order, due: Mapping[str, Entry], job: Job) -> None:
+async def _submit(runtime: Runtime, mode: Mode, order: Order, due: Mapping[str, Entry], job: Job) -> None:
     submitted = False
     try:
-        context = CallerContext(runtime.settings.carry)
+        carriers = runtime.settings.carry
+        # From a task, on the request's own thread: that is where a thread-local tenant is.
+        carried = await mode.call(lambda: [carry() for carry in carriers]) if carriers else ()
+        context = CallerContext(carried)
         worker = Worker(runtime.blocking.store, mode.loop(), runtime.settings.max_rebuild)
         job.name = order.names[job.keys[0]]
         job.work = partial(context.run, lambda: drive(_refresh(runtime, worker, order, due)))

@@ -56,6 +56,11 @@ class Failure(NamedTuple):
     basis: bytes  # the tag generations under which it happened
 
 
+class Ending(NamedTuple):
+    held: bool  # the lease was still the caller's, and a commit was written
+    waited: bool  # another process was waiting for it
+
+
 class Status(NamedTuple):
     expires_in: float | None  # None: there is no such key
     held_for: float
@@ -102,11 +107,11 @@ class Store(Protocol):
 
     async def renew(self, terms: Terms, keys: Sequence[str]) -> bool: ...
 
-    async def commit(self, token: str, commits: Sequence[Commit]) -> list[tuple[bool, bool]]:
-        """For each: whether it was written, and whether another process was waiting."""
+    async def commit(self, token: str, commits: Sequence[Commit]) -> list[Ending]: ...
 
-    async def release(self, token: str, keys: Sequence[str], failure: Failure | None) -> bool:
-        """Whether another process was waiting."""
+    async def release(
+        self, token: str, keys: Sequence[str], failure: Failure | None
+    ) -> list[Ending]: ...
 
     async def write(
         self, values: Mapping[str, bytes], ttl: float | None, condition: Condition = "always"

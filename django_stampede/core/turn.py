@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 from django_stampede.core.entry import Entry
 from django_stampede.core.flights import draw_ticket
-from django_stampede.core.modes import Detached, Mode, drive
+from django_stampede.core.modes import Mode, drive
 from django_stampede.core.orders import Declined, Draft, Order
 from django_stampede.core.renewer import Renewal
 from django_stampede.core.runtime import Runtime
@@ -98,11 +99,11 @@ class Turn:
         try:
             await self._prepare(mode)
             outcome = await self._run(mode, keys)
-        except Detached as cancelled:
-            cancelled.running.add_done_callback(lambda run: self._finish_detached(run, keys))
-            raise
         except BaseException as error:
-            await self._fail(mode, keys, error)
+            if self.order.left_running:  # its caller was cancelled, but it still finishes
+                self.order.left_running.pop().add_done_callback(partial(self._finish_late, keys))
+            else:
+                await self._fail(mode, keys, error)
             raise
         return await self._finish(mode, outcome, keys)
 
@@ -135,7 +136,9 @@ class Turn:
 
     async def _finish(self, mode: Mode, outcome: Any, keys: Sequence[str]) -> dict[str, Built]:
         try:
-            built = {k: self._encode(d) for k, d in self.order.drafts(outcome, keys).items()}
+            built = await mode.compute(
+                lambda: {k: self._encode(d) for k, d in self.order.drafts(outcome, keys).items()}
+            )
         except BaseException as error:
             await self._fail(mode, keys, error)
             raise
@@ -155,7 +158,7 @@ class Turn:
             self.runtime.emit(kind, self.order.names[key], clock() - self._began)
         return built
 
-    def _finish_detached(self, run: Future[Any], keys: Sequence[str]) -> None:
+    def _finish_late(self, keys: Sequence[str], run: Future[Any]) -> None:
         mode = self.runtime.blocking
         try:
             if error := run.exception():
@@ -176,7 +179,7 @@ class Turn:
             if draft.parts.any_stale:
                 fresh = 0
             if len(tags) > MAX_TAGS_WITH_INHERITED:
-                tags, total = {plan.tags[0]: UNKNOWN}, 0
+                tags, total = dict.fromkeys(plan.tags, UNKNOWN), 0
         return Built(
             draft.value, self.runtime.codec.entry(draft.value, plan.flags, fresh, tags), total
         )
@@ -204,38 +207,44 @@ class Turn:
             if waited and (entry is None or entry.dead or entry.outdated):
                 self._yield_to_waiters([commit.key])
 
-    async def _settle_tags(self, mode: Mode, written: Sequence[Built], keep: float = 0) -> None:
+    async def _settle_tags(self, mode: Mode, written: Sequence[Built], keep: float = 0) -> bool:
+        """False if a tag was invalidated since it was pinned."""
         pinned, self._pins = self._pins, {}
         tags = dict(pinned)
         for item in written:
             tags = {**item.entry.tags, **tags}
-        if tags:
-            ttl = max((item.ttl for item in written), default=keep)
-            current = dict(zip(tags, await mode.store.settle_tags(tags, pinned, ttl), strict=True))
-            for item in written:
-                item.entry.check_tags(current)
+        if not tags:
+            return True
+        ttl = max((item.ttl for item in written), default=keep)
+        current = dict(zip(tags, await mode.store.settle_tags(tags, pinned, ttl), strict=True))
+        for item in written:
+            item.entry.check_tags(current)
+        return current == tags
 
     async def _fail(self, mode: Mode, keys: Sequence[str], error: BaseException) -> None:
-        await self._let_go(mode, error)
+        await self._let_go(mode, error, self._error_ttl if self.started else 0)
         if isinstance(error, Exception) and not isinstance(error, Declined):
             for key in keys:
                 self.runtime.emit("failed", self.order.names[key], clock() - self._began, error)
 
-    async def _let_go(self, mode: Mode, error: BaseException | None = None) -> None:
+    async def _let_go(
+        self, mode: Mode, error: BaseException | None = None, error_ttl: float = 0
+    ) -> None:
         keys, failure = self._end_leases(), None
         if not keys or isinstance(error, GeneratorExit):  # a closed coroutine cannot await
             return
         if isinstance(error, Exception) and not isinstance(error, Declined):
             text = f"{type(error).__name__}: {error}"[:LONGEST_ERROR]
-            error_ttl = (
-                self._error_ttl if self.started and not mode.store.is_unavailable(error) else 0
-            )
             failure = Failure(text, error_ttl, _basis(self._pins.values()))
         try:
             mode.store.check(keys)
-            if await mode.store.release(self._terms.token, keys, failure):
-                self._yield_to_waiters(keys)
-            await self._settle_tags(mode, (), keep=failure.error_ttl if failure else 0)
+            ticket = draw_ticket()
+            answers = dict(
+                zip(keys, await mode.store.release(self._terms.token, keys, failure), strict=True)
+            )
+            self._yield_to_waiters(key for key, answer in answers.items() if answer.waited)
+            if await self._settle_tags(mode, (), keep=failure.error_ttl if failure else 0):
+                self.confirmed = {key: ticket for key, answer in answers.items() if answer.held}
         except Exception:
             logger.debug("Could not release a lease; it will lapse.", exc_info=True)
 

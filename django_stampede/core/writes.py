@@ -17,11 +17,11 @@ T = TypeVar("T")
 
 
 async def put(runtime: Runtime, mode: Mode, key: str, value: Any, plan: Plan) -> None:
-    store, (fresh, total) = mode.store, plan.lifetime_of(value)
+    store, (fresh, total) = mode.store, await mode.compute(partial(plan.lifetime_of, value))
     if not total:
         await store.write({key: b""}, 0)
         return
-    payload, flags = runtime.codec.payload(value)
+    payload, flags = await mode.compute(partial(runtime.codec.payload, value))
     pins: dict[str, bytes] = {}
     if plan.tags:
         generations = await store.pin_tags(plan.tags, runtime.settings.max_rebuild)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from django.conf import settings
 from django.http import HttpResponseBase
 
 from django_stampede.core.keying import dotted_name
@@ -20,6 +21,7 @@ _KNOWN_AUTHENTICATORS = frozenset(
 )
 # They answer something about this one request, and say nothing about the page.
 _PASSING_STATUSES = frozenset({206, 304, 400, 406, 408, 412, 416, 429})
+_MAYBE_PERSONAL = frozenset({"csrf", "messages", "session", "set-cookie"})
 # A shorter cookie value is too likely to be in a page by chance.
 _SHORTEST_SECRET = 10
 
@@ -35,8 +37,16 @@ def has_unknown_authenticator(classes: Iterable[type]) -> bool:
 
 def authenticators_of(view: Any) -> Iterable[type]:
     """Those of a DRF view: an `as_view()` function, or an instance."""
+    owner = getattr(view, "cls", view)
+    if not hasattr(owner, "get_authenticators"):
+        return ()
     given = getattr(view, "initkwargs", {}).get("authentication_classes")
-    return given or getattr(getattr(view, "cls", view), "authentication_classes", ())
+    classes = owner.authentication_classes if given is None else given
+    is_fixed = (
+        isinstance(classes, list | tuple)
+        and owner.get_authenticators.__module__ == "rest_framework.views"
+    )
+    return classes if is_fixed else [object]  # chosen for each request, so they cannot be known
 
 
 def header_list(response: HttpResponseBase, name: str) -> list[str]:
@@ -58,6 +68,10 @@ def judge(watch: Watch, visitor: Visitor, response: Any) -> Judgement:
     # A cookie can also be read from the raw header, or by outer middleware. If it shows, it counts.
     shown = {n for n, v in request.COOKIES.items() if len(v) >= _SHORTEST_SECRET and v in text}
     asked = watch.cookies_asked | shown
+    if settings.CSRF_COOKIE_NAME in shown:
+        reason = "csrf"
+    elif session_cookie() in shown and visitor.user is not None:
+        reason = "session"  # her other sessions share this page
     vary = header_list(response, "Vary") if response is not None else []
     scope = Record(
         anonymous_only=watch.consulted_visitor
@@ -85,7 +99,7 @@ def judge(watch: Watch, visitor: Visitor, response: Any) -> Judgement:
     if visitor.has_credentials and visitor.user is None:
         # Whatever made it uncacheable for her may not hold for anonymous visitors.
         return Judgement(Record(anonymous_only=True), reason)
-    return Judgement(Record(reason=reason), reason)
+    return Judgement(Record(reason=reason, provisional=reason in _MAYBE_PERSONAL), reason)
 
 
 def _reason_against_sharing(watch: Watch, response: Any) -> str:

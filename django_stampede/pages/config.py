@@ -84,6 +84,8 @@ class Policy:
     ttl: tuple[Ttl, Ttl]
     # The decorated view's name; empty for the middleware. One URL can lead to several views.
     view: str = ""
+    # It stands on a method, so part of the view has run before it.
+    inside_view: bool = False
     cache: str | None = None
     key_prefix: str | None = None
     jitter: JitterArg = UNSET

@@ -13,6 +13,7 @@ from django_stampede.backends.lookup import StampedeBackend, get_cache_unless_du
 from django_stampede.core.entry import Entry
 from django_stampede.core.fetch import look_up, report_served, start_timing
 from django_stampede.core.hints import Hints
+from django_stampede.core.keying import Unkeyable, spell
 from django_stampede.core.modes import Mode
 from django_stampede.core.orders import Declined
 from django_stampede.core.plans import Plan, make_plan
@@ -89,6 +90,7 @@ class Visit:
         self.request, self.policy, self.render = request, policy, render
         self.purpose = getattr(request, REPLAY, None)
         self.vary: Any = ()
+        self.follows_note = False
         self.began = start_timing()
 
     async def prepare(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
@@ -97,7 +99,7 @@ class Visit:
         if await has_pending_messages(self.mode, request):
             return "messages"
         try:
-            address, self.has_ignored_params = keys.address_of(request)
+            self.address, self.has_ignored_params = keys.address_of(request)
         except TooManyFieldsSent:
             return "url-length"
         self.visitor = await identify(self.mode, request, policy.per_user)
@@ -108,8 +110,12 @@ class Visit:
             extra["user"] = self.visitor.user
         match = request.resolver_match
         if match and (args != match.args or kwargs != match.kwargs) and (args or kwargs):
-            extra["arguments"] = args, dict(kwargs)  # passed by a wrapper, and not from the URL
-        self.page_key = self.backend._key(keys.page_key(request, policy, address, extra), None)
+            try:
+                extra["arguments"] = spell([args, dict(kwargs)])  # a wrapper's, not the URL's
+            except Unkeyable:
+                return "arguments"
+        name = keys.page_key(request, policy, self.address, extra)
+        self.page_key = await self.backend._key_in(self.mode, name, None)
 
         tags = await self._resolve(policy.tags, args, kwargs) if policy.tags else ()
         jitter = policy.jitter
@@ -120,7 +126,7 @@ class Visit:
             "flexible",
             policy.ttl,
             jitter,
-            (*address.tags(), *parse_tags(tags)),
+            (*self.address.tags(), *parse_tags(tags)),
         )
         return None
 
@@ -158,10 +164,12 @@ class Visit:
         record = None
         if entry is not None and not entry.dead:
             record = Record.read(self.runtime.reader.decode(entry, self.request.path))
-        if entry is None or record is None or not self._concerns(record):
+        self.follows_note = bool(record and record.reason)
+        if entry is None or record is None or record.provisional or not self._concerns(record):
             return await self._fill(entry)
-        if (reason := record.excludes(self.request, self.visitor)) is not None:
-            return await self._bypass(reason)
+        excluded = record.excludes(self.request, self.visitor)
+        if excluded and record.body is not None:
+            return await self._bypass(excluded)
         if self._is_other_variant(record):
             return None
         fresh = entry.is_fresh(time.time())
@@ -172,7 +180,7 @@ class Visit:
         elif not fresh and (response := await self._refresh(entry, record)) is not None:
             return response
         if record.body is None:
-            return await self._bypass(record.reason)
+            return await self._bypass(excluded or record.reason)
         report_served(self.runtime, self.request.path, entry, fresh, self.began)
         return self._stored_page(entry, record, status.hit(entry, fresh))
 
@@ -203,11 +211,17 @@ class Visit:
             and not unreachable.get(self.key)
         )
 
+    def _may_run_twice(self) -> bool:
+        # If the page proves uncacheable, her own render follows the replay. That would find a
+        # one-time link used up.
+        vouched_for = bool(self.policy.view) or not keys.has_token(self.address)
+        return vouched_for and not self.visitor.has_credentials
+
     async def _fill(self, seen: Entry | None) -> Any:
         order: RenderOrder | ReplayOrder
         if self._may_store():
             order = self._render_order(self.plan)
-        elif self.has_ignored_params and self._may_replay() and not self.visitor.has_credentials:
+        elif self.has_ignored_params and self._may_replay() and self._may_run_twice():
             order = self._replay_order()
             order.is_awaited = True
         else:
@@ -267,24 +281,27 @@ class Visit:
         failed = attempt.response is None or attempt.response.status_code >= 500
         if attempt.began and (record.body is None or not failed):
             return self._own_page(order, None, None, "stale")
+        attempt.discard()
         return None
 
     async def _refill(self, refill: Refill) -> Any:
         if refill.key != self.page_key or refill.arrived:
             return await self.render()
         refill.arrived = True
-        attempt = Attempt(self.request, self.visitor, self.render)
+        attempt = Attempt(self.request, self.policy, self.visitor, self.render)
         refill.rendering = await attempt.run(self.runtime, len(self.plan.tags))
         return attempt.result()
 
     def _render_order(self, plan: Plan) -> RenderOrder:
         order = RenderOrder(self.runtime, self.key, self.request.path, plan, self._concerns)
-        order.attempt = Attempt(self.request, self.visitor, self.render)
+        order.follows_note = self.follows_note
+        order.attempt = Attempt(self.request, self.policy, self.visitor, self.render)
         return order
 
     def _replay_order(self) -> ReplayOrder:
         # It outlives the request, so it must hold nothing of it.
         order = ReplayOrder(self.runtime, self.key, self.request.path, self.plan, None)
+        order.follows_note = self.follows_note
         order.environ, order.page_key = environ_like(self.request, self.vary), self.page_key
         return order
 
@@ -298,6 +315,7 @@ class Visit:
                 self.purpose.outcome, self.purpose.fresh_until = "warmed", entry.fresh_until
         response = order.attempt.result()
         if record is None or record.body is None:
+            response = self._keep_private(status.conditional(self.request, response))
             return status.report(response, status.bypassed(reason))
         response = status.finish(self.request, response, record, self.policy, self.visitor)
         return status.report(
@@ -310,7 +328,9 @@ class Visit:
         return status.report(response, how)
 
     async def _bypass(self, reason: str) -> Any:
-        response = await bypass(self.request, self.render, reason)
+        return self._keep_private(await bypass(self.request, self.render, reason))
+
+    def _keep_private(self, response: Any) -> Any:
         if self.visitor.user is not None and isinstance(response, HttpResponseBase):
             patch_cache_control(response, private=True)
         return response

@@ -1,5 +1,6 @@
 """What a page is stored under, and the tags through which a URL reaches all its variants."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_plus, urlsplit
@@ -11,6 +12,7 @@ from django_stampede.core.keying import digest, spell
 from django_stampede.pages.config import Policy, meta_name, site_settings
 
 KEY_PREFIX = "stampede.page."
+_LONG_RUNS = re.compile(r"[A-Za-z0-9]{12,}")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -25,6 +27,12 @@ class Address(NamedTuple):
         return tuple(
             url_tag(host, self.path, query) for query in queries for host in ("", self.host)
         )
+
+
+def has_token(address: Address) -> bool:
+    """Whether it looks like a one-time link, such as an activation link in a mail."""
+    runs = _LONG_RUNS.findall(f"{address.path} {address.query}")
+    return any(not (run.isalpha() and run[1:].islower()) for run in runs)
 
 
 def url_tag(host: str, path: str, query: str) -> str:

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from django.core.exceptions import PermissionDenied
+from django.db import connections
 from django.http import Http404, HttpRequest
 
 from django_stampede.core import background
@@ -17,6 +18,7 @@ from django_stampede.core.plans import Plan
 from django_stampede.core.runtime import Runtime
 from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED, Parts, collecting_parts
 from django_stampede.pages.cacheability import Judgement, judge
+from django_stampede.pages.config import Policy
 from django_stampede.pages.record import Record
 from django_stampede.pages.replay import Refill, on_own_thread, replay
 from django_stampede.pages.visitor import Visitor
@@ -43,7 +45,10 @@ class Rendering(NamedTuple):
 class Attempt:
     """One watched render of a request. What came of it belongs to that request alone."""
 
-    def __init__(self, request: HttpRequest, visitor: Visitor, render: Render) -> None:
+    def __init__(
+        self, request: HttpRequest, policy: Policy, visitor: Visitor, render: Render
+    ) -> None:
+        self._inside_view = policy.inside_view
         self._request, self._visitor, self._render = request, visitor, render
         self.began = False
         self.response: Any = None
@@ -53,7 +58,7 @@ class Attempt:
     async def run(self, runtime: Runtime, named_tags: int) -> Rendering:
         self.began = True
         try:
-            with collecting_parts() as parts, Watch(self._request) as watch:
+            with collecting_parts() as parts, Watch(self._request, self._inside_view) as watch:
                 self.response = await self._render()
         except Exception as error:
             self.error = error
@@ -65,6 +70,12 @@ class Attempt:
         self.reason = judgement.reason
         return Rendering(judgement, parts, getattr(self.response, "status_code", 404))
 
+    def discard(self) -> None:
+        """Its exception will not reach ATOMIC_REQUESTS, which must roll back all the same."""
+        for connection in connections.all(initialized_only=True) if self.error else ():
+            if connection.settings_dict["ATOMIC_REQUESTS"] and connection.in_atomic_block:
+                connection.set_rollback(True)
+
     def result(self) -> Any:
         if self.error:
             raise self.error
@@ -73,6 +84,8 @@ class Attempt:
 
 class PageOrder(Order):
     shares_errors = False
+    # The last render, too, could not be stored for anyone.
+    follows_note = False
 
     def __init__(
         self,
@@ -90,6 +103,7 @@ class PageOrder(Order):
         if (record := outcome.judgement.record) is None:
             raise PageFailed(f"HTTP {outcome.status}") if outcome.status >= 500 else Declined
         if record.body is None:
+            record = record._replace(provisional=record.provisional and not self.follows_note)
             return {keys[0]: Draft(list(record), NOTE_LIFETIME)}
         return {keys[0]: Draft(list(record), self.plan.lifetime_of(None), outcome.parts)}
 
@@ -122,8 +136,8 @@ class ReplayOrder(PageOrder):
         status = await mode.call(send)
         if refill.rendering:
             return refill.rendering  # type: ignore[no-any-return]
-        if status >= 500:
-            raise PageFailed(f"HTTP {status}")
         if not refill.arrived:
             unreachable.put(keys[0], True)
+        elif status >= 500:
+            raise PageFailed(f"HTTP {status}")
         raise Declined

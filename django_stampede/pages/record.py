@@ -28,6 +28,8 @@ class Record(NamedTuple):
     variant: str = ""
     # Why a note sends everyone past the cache. Without a reason, it concerns only those above.
     reason: str = ""
+    # It rests on one render, which may have been personal. Later visitors still collapse.
+    provisional: bool = False
     headers: Any = ()
     attributes: Any = None
     body: str | None = None  # latin-1, as JSON has no bytes

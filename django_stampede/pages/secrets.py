@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from django.middleware.csrf import CSRF_TOKEN_LENGTH, _unmask_cipher_token  # type: ignore[attr-defined]
+from django.utils.html import escapejs
 
 from django_stampede.pages.visitor import is_unevaluated
 
@@ -30,7 +31,7 @@ def used_nonce(request: Any) -> str:
 
 
 def holds_nonce(text: str, request: Any) -> bool:
-    return bool(nonce := used_nonce(request)) and nonce in text
+    return bool(nonce := used_nonce(request)) and (nonce in text or escapejs(nonce) in text)
 
 
 def holds_given(text: str, secret: Any) -> bool:

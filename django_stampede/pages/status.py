@@ -12,6 +12,7 @@ from django_stampede.core.entry import Entry
 from django_stampede.pages.config import Policy, site_settings
 from django_stampede.pages.record import Record
 from django_stampede.pages.visitor import Visitor
+from django_stampede.pages.watch import CONDITIONS
 
 HEADER = "Cache-Status"
 CACHE_NAME = "stampede"
@@ -48,9 +49,16 @@ def finish(
         patch_cache_control(response, max_age=policy.browser_ttl)
         if record.cookies or site_settings().vary_cookies:
             patch_vary_headers(response, ["Cookie"])
-    meta = request.META
-    if "HTTP_IF_NONE_MATCH" in meta or "HTTP_IF_MODIFIED_SINCE" in meta or "HTTP_IF_MATCH" in meta:
-        modified = parse_http_date_safe(response.get("Last-Modified", ""))
-        if response.has_header("ETag") or modified:
-            return get_conditional_response(request, response.get("ETag"), modified, response)
-    return response
+    return conditional(request, response)
+
+
+def conditional(request: HttpRequest, response: Any) -> Any:
+    """Answer the conditions that the view was not shown, as `@condition` would have."""
+    if request.META.keys().isdisjoint(CONDITIONS) or getattr(response, "status_code", 0) != 200:
+        return response
+    etag, modified = response.get("ETag"), parse_http_date_safe(response.get("Last-Modified", ""))
+    if not (etag or modified):
+        return response
+    answer: Any = get_conditional_response(request, etag, modified, response)
+    answer._resource_closers = response._resource_closers
+    return answer

@@ -16,7 +16,7 @@ from django_stampede.pages.visitor import is_unevaluated
 
 EVERY_COOKIE = "*"
 CSRF_USED = "CSRF_COOKIE_NEEDS_UPDATE"
-_CONDITIONS = (
+CONDITIONS = (
     "HTTP_IF_MATCH", "HTTP_IF_MODIFIED_SINCE", "HTTP_IF_NONE_MATCH", "HTTP_IF_UNMODIFIED_SINCE",
 )  # fmt: skip
 
@@ -61,8 +61,9 @@ for _method in (
 class Watch:
     """Wraps one render. Meanwhile the request is a plain GET, so that a whole page comes of it."""
 
-    def __init__(self, request: HttpRequest) -> None:
+    def __init__(self, request: HttpRequest, inside_view: bool) -> None:
         self.request: Any = request
+        self._inside_view = inside_view
         self.cookies_asked: set[str] = set()
         self.consulted_visitor = False
         self.used_csrf = False
@@ -74,7 +75,7 @@ class Watch:
 
     def __enter__(self) -> Self:
         request, meta = self.request, self.request.META
-        self._conditions = {name: meta.pop(name) for name in _CONDITIONS if name in meta}
+        self._conditions = {name: meta.pop(name) for name in CONDITIONS if name in meta}
         if self._conditions:
             vars(request).pop("headers", None)
         self.had_csrf = bool(meta.pop(CSRF_USED, False))
@@ -83,11 +84,16 @@ class Watch:
         self._was_watched = getattr(request, WATCHED, False)
         setattr(request, WATCHED, True)
         self._swap("method", "GET")
+        meta["REQUEST_METHOD"] = "GET"
         self._swap("COOKIES", _Cookies(request.COOKIES, self.cookies_asked))
         self._session = session = getattr(request, "session", None)
         self._flags = {
             f: getattr(session, f) for f in ("accessed", "modified") if hasattr(session, f)
         }
+        if self._inside_view:  # setup() or dispatch() may have kept what they read
+            user = getattr(request, "user", None)
+            was_loaded = user is not None and not is_unevaluated(user)
+            self.consulted_visitor = was_loaded or self._flags.get("accessed", False)
         for flag in self._flags:
             setattr(session, flag, False)
         for name in ("session", "user"):
@@ -118,10 +124,10 @@ class Watch:
             elif name == "session":
                 self.modified_session = True
         setattr(request, WATCHED, self._was_watched)
-        meta.update(self._conditions)
+        meta.update(self._conditions, REQUEST_METHOD=request.method)
         if self._conditions:
             vars(request).pop("headers", None)
-        self.used_csrf = bool(meta.get(CSRF_USED))
+        self.used_csrf = CSRF_USED in meta  # an inner csrf_protect sets it back to False
         if self.had_csrf:
             meta[CSRF_USED] = True
         self.used_nonce = not self.had_nonce and bool(used_nonce(request))

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from django_stampede.core import store
 from django_stampede.core.entry import HARD, SOFT, mark_of
-from django_stampede.core.store import Claim, Commit, Failure, Probe, Status, Terms, Verdict
+from django_stampede.core.store import Claim, Commit, Ending, Failure, Probe, Status, Terms, Verdict
 from django_stampede.core.tags import new_generation
 from django_stampede.core.waiting import Wakeups, clock
 
@@ -154,9 +154,9 @@ class MemoryStore:
                 lease.lapses = clock() + terms.lease
             return bool(leases)
 
-    async def commit(self, token: str, commits: Sequence[Commit]) -> list[tuple[bool, bool]]:
+    async def commit(self, token: str, commits: Sequence[Commit]) -> list[Ending]:
         with self._mutex:
-            return [(self._commit(token, commit), False) for commit in commits]
+            return [Ending(self._commit(token, commit), False) for commit in commits]
 
     def _commit(self, token: str, commit: Commit) -> bool:
         if not self._owned(commit.key, token):
@@ -167,14 +167,17 @@ class MemoryStore:
         self._values.put(commit.key, commit.raw, commit.ttl)
         return True
 
-    async def release(self, token: str, keys: Sequence[str], failure: Failure | None) -> bool:
+    async def release(
+        self, token: str, keys: Sequence[str], failure: Failure | None
+    ) -> list[Ending]:
         with self._mutex:
-            for key in keys:
-                if lease := self._owned(key, token):
+            leases = [self._owned(key, token) for key in keys]
+            for key, lease in zip(keys, leases, strict=True):
+                if lease:
                     self._end_lease(key)
                     if failure:
                         self._record(key, failure, lease.failures + 1)
-        return False
+        return [Ending(lease is not None, False) for lease in leases]
 
     def _record(self, key: str, failure: Failure, failures: int) -> None:
         pause = kept = failure.error_ttl

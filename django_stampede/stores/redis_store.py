@@ -8,7 +8,7 @@ from redis import exceptions
 
 from django_stampede.core import store
 from django_stampede.core.entry import GENERATION_SIZE
-from django_stampede.core.store import Claim, Commit, Failure, Probe, Status, Terms, Verdict
+from django_stampede.core.store import Claim, Commit, Ending, Failure, Probe, Status, Terms, Verdict
 from django_stampede.core.tags import new_generation
 from django_stampede.core.waiting import clock
 from django_stampede.stores import faults, scripts
@@ -139,19 +139,22 @@ class RedisStore:
 
     async def renew(self, terms: Terms, keys: Sequence[str]) -> bool:
         args = terms.token, _ms(terms.lease + terms.grace)
-        return bool(await self._total(scripts.RENEW, keys, args))
+        return any([await self._with_leases(scripts.RENEW, g, args) for g in self._groups(keys)])
 
-    async def commit(self, token: str, commits: Sequence[Commit]) -> list[tuple[bool, bool]]:
+    async def commit(self, token: str, commits: Sequence[Commit]) -> list[Ending]:
         args = {c.key: (c.replaces, int(c.may_have_expired), c.raw, _ms(c.ttl)) for c in commits}
         answers = await self._each(scripts.COMMIT, list(args), (token,), args.__getitem__)
-        return [(bool(written), bool(waited)) for written, waited in answers]
+        return [Ending(bool(held), bool(waited)) for held, waited in answers]
 
-    async def release(self, token: str, keys: Sequence[str], failure: Failure | None) -> bool:
+    async def release(
+        self, token: str, keys: Sequence[str], failure: Failure | None
+    ) -> list[Ending]:
         args: list[Any] = [token]
         if failure:
             args += failure.error.encode(errors="replace"), _ms(failure.error_ttl), failure.basis
             args += map(_ms, (store.FIRST_BACKOFF, store.LONGEST_BACKOFF, store.FAILURE_MEMORY))
-        return bool(await self._total(scripts.RELEASE, keys, args))
+        answers = await self._each(scripts.RELEASE, list(keys), args, lambda key: ())
+        return [Ending(bool(held), bool(waited)) for held, waited in answers]
 
     async def revoke(self, keys: Sequence[str]) -> None:
         for group in self._groups(keys):
@@ -308,9 +311,6 @@ class RedisStore:
             args = *head, *(arg for key in group for arg in args_of(key))
             answers.update(zip(group, await self._with_leases(script, group, args), strict=True))
         return [answers[key] for key in keys]
-
-    async def _total(self, script: Script, keys: Sequence[str], args: Sequence[Any]) -> int:
-        return sum([await self._with_leases(script, group, args) for group in self._groups(keys)])
 
     def _with_leases(self, script: Script, keys: Sequence[str], args: Sequence[Any]) -> Any:
         pairs = [name for key in keys for name in (key, self._names.lease(key))]

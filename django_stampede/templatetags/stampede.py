@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -53,7 +54,12 @@ class CacheFlexibleNode(template.Node):
             plan = make_plan(settings, "flexible", windows, jitter, tags, refresh="inline")
         except (TypeError, ValueError) as error:
             raise _misuse(f"In the fragment {self.name!r}: {error}") from error
-        render, is_personal = partial(self.nodelist.render, context), partial(_is_personal, context)
+
+        def render() -> str:
+            # On a copy: a failed refresh is swallowed, and may have left autoescaping off.
+            return self.nodelist.render(copy(context))
+
+        is_personal = partial(_is_personal, context)
         return SafeString(drive(serve_fragment(backend, self.name, plan, render, is_personal)))
 
 

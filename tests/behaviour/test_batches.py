@@ -2,7 +2,15 @@ import random
 
 import pytest
 
-from tests.support.callers import Loader, never, results, spawn, together, wait_for_refreshes
+from tests.support.callers import (
+    Loader,
+    never,
+    results,
+    spawn,
+    together,
+    wait_for_holder,
+    wait_for_refreshes,
+)
 
 
 def upper(keys):
@@ -59,3 +67,17 @@ def test_mistakes_are_named_and_free_the_leases(cache):
     with pytest.raises(TypeError, match="list of keys"):
         cache.remember_many("ab", 60, upper)
     assert cache.remember_many(["a", "b"], 60, upper, wait=0) == {"a": "A", "b": "B"}
+
+
+def test_a_slow_batch_does_not_hold_up_a_key_that_it_is_not_building(cache):
+    other, load = Loader("theirs", held=True), Loader(upper, held=True)
+    writer = spawn(cache.refresh, "b", 60, other)
+    other.wait_until_running()
+    batch = spawn(cache.remember_many, ["a", "b"], 60, load)
+    load.wait_until_running()
+    single = spawn(cache.remember, "b", 60, never)
+    wait_for_holder(cache)
+    other.finish()
+    assert single.result(10) == writer.result()
+    load.finish()
+    assert batch.result() == {"a": "A", "b": "theirs"}

@@ -90,3 +90,15 @@ def test_inside_a_transaction_it_happens_again_on_commit(
         assert cache.remember("k", 60, never, tags="t") == "old rows"
     assert cache.remember("k", 60, lambda: "new", tags="t") == "new"
     assert cache.remember("marked", 60, lambda: "new") == "new"
+
+
+@pytest.mark.parametrize("operation", ["delete", "tag"])
+def test_a_caller_after_an_invalidation_does_not_get_an_earlier_runs_error(cache, operation):
+    load = Loader(LookupError("no such row yet"), held=True)
+    leader = spawn(cache.remember, "k", 60, load, tags="t")
+    load.wait_until_running()
+    HARD[operation](cache, None)
+    late = spawn(cache.remember, "k", 60, lambda: "the new row", tags="t")
+    wait_for_followers(cache, "k", 1)
+    load.finish()
+    assert (type(leader.exception()), late.result()) == (LookupError, "the new row")

@@ -114,3 +114,13 @@ def test_a_dummy_cache_just_renders_and_another_backend_is_named(settings):
     settings.CACHES = {"default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}}
     with pytest.raises(ImproperlyConfigured, match="StampedeCache"):
         fragment().render({})
+
+
+def test_a_failed_refresh_leaves_the_rest_of_the_page_escaped(cache):
+    page = template(
+        "{% load stampede %}{% cache_flexible 60 600 side %}{% autoescape off %}{{ load }}"
+        "{% endautoescape %}{% endcache_flexible %}|{{ q }}"
+    )
+    page.render({"load": "old"})
+    invalidate_fragment("side", soft=True)
+    assert page.render({"load": Loader(KeyError()), "q": "<i>"}) == "old|&lt;i&gt;"

@@ -6,17 +6,22 @@ import django
 import pytest
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required
+from django.contrib.auth.middleware import LoginRequiredMiddleware
 from django.contrib.auth.models import User
 from django.http import HttpResponse, StreamingHttpResponse
 from django.middleware.csrf import get_token
 from django.template.response import TemplateResponse
+from django.utils.decorators import method_decorator
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.functional import SimpleLazyObject
+from django.views import View
+from django.views.decorators.csrf import csrf_protect
 from rest_framework import authentication
 from rest_framework.decorators import api_view, authentication_classes
 from rest_framework.response import Response
+from rest_framework.views import APIView
 
-from django_stampede import cache_exempt, invalidate_url
+from django_stampede import cache_exempt, cache_flexible, invalidate_url
 from django_stampede.testing import capture_refreshes
 from tests.support.site import from_template, is_hit, status, template
 
@@ -247,8 +252,6 @@ def test_outside_login_required_anonymous_still_gets_the_redirect(site):
 
 
 def test_other_middlewares_gates_apply_to_a_hit(site):
-    from django.contrib.auth.middleware import LoginRequiredMiddleware
-
     site.page()
     site.get()
     site.outer(LoginRequiredMiddleware)
@@ -298,8 +301,6 @@ def test_per_user_keeps_a_private_page_for_each(site):
 
 @pytest.mark.parametrize("through", ["decorator"])
 def test_what_a_wrapper_chooses_or_passes_is_part_of_the_key(site):
-    from django_stampede import cache_flexible
-
     @cache_flexible(60)
     def profile(request, name):
         return HttpResponse(name)
@@ -387,3 +388,70 @@ def test_no_response_ever_holds_another_visitors_secret(site, seed):
             assert other not in seen
             assert not (sessions[other] and sessions[other].value and sessions[other].value in seen)
     assert hits > 10
+
+
+@pytest.mark.parametrize("through", ["decorator"])
+def test_a_user_read_before_the_decorated_method_counts(site):
+    @method_decorator(cache_flexible(60), name="dispatch")
+    class Greeting(View):
+        def setup(self, request):
+            super().setup(request)
+            self.name = request.user.get_username()
+
+        def get(self, request):
+            return HttpResponse(f"<{self.name}>")
+
+    site.route(Greeting.as_view())
+    visitors = [site.visitor("alice"), site, site.visitor("bob")]
+    assert [v.get().content for v in visitors] == [b"<alice>", b"<>", b"<bob>"]
+
+
+@pytest.mark.parametrize("through", ["decorator"])
+def test_two_uses_of_one_view_class_do_not_share_a_key(site):
+    class Text(View):
+        text = ""
+
+        def get(self, request):
+            return HttpResponse(self.text)
+
+    views = [cache_flexible(60)(Text.as_view(text=text)) for text in ("landing", "members")]
+    site.route(lambda request: views[request.user.is_authenticated](request))
+    assert [site.visitor("alice").get().content, site.get().content] == [b"members", b"landing"]
+
+
+@pytest.mark.parametrize("through", ["decorator"])
+@pytest.mark.parametrize(
+    "view", [csrf_protect(from_template("{% csrf_token %}")), CONSULTS["session key"]]
+)
+def test_per_user_does_not_pass_one_sessions_secrets_to_another(site, settings, view):
+    settings.CSRF_USE_SESSIONS = True
+    settings.SESSION_ENGINE = "django.contrib.sessions.backends.db"
+    site.page(view, per_user=True)
+    laptop, phone = site.visitor("alice"), site.visitor("alice")
+    assert not any(is_hit(device.get()) for device in (laptop, laptop, phone))
+
+
+@pytest.mark.parametrize("through", ["decorator"])
+def test_a_page_around_a_view_with_vary_on_is_not_stored(site):
+    inner = cache_flexible(60, vary_on=lambda r: r.headers["X-Tenant"])(
+        lambda request: HttpResponse(request.headers["X-Tenant"])
+    )
+    site.page(inner)
+    assert [site.get(x_tenant=name).content for name in "ab"] == [b"a", b"b"]
+
+
+def test_authenticators_that_are_chosen_per_request_are_unknown(site):
+    class Chooses(APIView):
+        def get_authenticators(self):
+            return [OwnHeader()]
+
+        def get(self, request):
+            return HttpResponse(str(request.user))
+
+    site.cached(Chooses.as_view())
+    assert [site.get().content, site.get(x_token="bob").content] == [b"AnonymousUser", b"bob"]
+
+
+def test_an_echoed_masked_csrf_cookie_is_not_stored(site):
+    site.page(lambda request: request.COOKIES.get("csrftoken", ""))
+    assert status(site.visitor(csrftoken="ab" * 32).get()) == "fwd=bypass; detail=csrf"

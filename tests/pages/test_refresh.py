@@ -4,24 +4,25 @@ import contextvars
 import threading
 
 import pytest
+from django.contrib.auth.models import Group
 from django.db import connection
 from django.http import Http404, HttpResponse, HttpResponseForbidden
+from django.middleware.csrf import get_token
 from django.utils import translation
 from django.utils.deprecation import MiddlewareMixin
 
 from django_stampede import invalidate_url
 from django_stampede.testing import capture_refreshes
-from tests.support.callers import eventually, results, spawn, together, wait_for_refreshes
+from tests.support.callers import (
+    results,
+    spawn,
+    together,
+    wait_for_refreshes,
+    wait_for_waiters,
+)
 from tests.support.site import is_hit, status, template
 
 NO_STORE = {"Cache-Control": "no-store"}
-
-
-def wait_for_waiters(cache, count):
-    flights = cache._runtime.flights._aloft
-    eventually(
-        lambda: sum(len(f.landed._wakers) for fs in list(flights.values()) for f in fs) >= count
-    )
 
 
 def test_a_cold_burst_renders_once(site, cache):
@@ -235,3 +236,60 @@ def test_a_page_with_too_many_inherited_tags_is_served_but_not_stored(site, cach
 
     site.page(view)
     assert status(site.get()) == "fwd=bypass; detail=tags"
+
+
+def test_one_anonymous_personal_render_does_not_stop_others_collapsing(site, cache):
+    def view(request):
+        if "Referer" in request.headers:
+            request.session["came_from"] = request.headers["Referer"]
+        return "page"
+
+    page = site.page(view)
+    site.get(referer="an advert")
+    page.gate.clear()
+    burst = together(6, site.get)
+    wait_for_waiters(cache, 5)
+    page.finish()
+    results(burst)
+    assert page.runs == 2
+
+
+def test_a_form_page_does_not_queue(site, cache):
+    page = site.page(get_token, held=True)
+    burst = together(6, site.get)
+    wait_for_waiters(cache, 5)
+    all_inside = threading.Barrier(5, timeout=20)
+    page.value = lambda request: f"{all_inside.wait()} {get_token(request)}"
+    page.finish()
+    assert {answer.status_code for answer in results(burst)} == {200}
+    page.value, gated = get_token, page.value
+    site.get()
+    page.value = gated
+    assert {answer.status_code for answer in results(together(5, site.get))} == {200}
+
+
+def test_a_visitor_whom_a_note_excludes_can_replace_it(site):
+    site.page("<!DOCTYPE html>")
+    assert status(site.visitor(_ga="DOCTYPE html").get()) == "fwd=bypass; detail=cookie"
+    site.visitor(_ga="GA1.2.3").get()
+    assert is_hit(site.visitor(_ga="GA1.2.4").get())
+
+
+@pytest.mark.parametrize("through", ["middleware"])
+def test_a_tracked_one_time_link_is_not_used_up_by_a_replay(site):
+    page = site.page(lambda request: HttpResponse(status=302))
+    site.get("/page/?token=9f86d081884c7d659a2f&utm_source=mail")
+    assert [request.GET["utm_source"] for request in page.requests] == ["mail"]
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize("through", ["decorator"])
+def test_a_failed_inline_refresh_is_rolled_back(site, configure, settings, monkeypatch):
+    def write_then_fail(request):
+        Group.objects.create(name="half done")
+        raise KeyError
+
+    configure(REFRESH="inline")
+    monkeypatch.setitem(settings.DATABASES["default"], "ATOMIC_REQUESTS", True)
+    stale_page(site, write_then_fail)
+    assert (site.get().content, Group.objects.count()) == (b"old", 0)

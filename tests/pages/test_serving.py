@@ -284,3 +284,28 @@ def test_a_placement_that_cannot_work_is_explained(site):
         cache_flexible(lambda request: None)
     with pytest.raises(ValueError, match="total"):
         cache_flexible(600, 60)
+
+
+def test_an_unstored_page_still_answers_its_conditions(site):
+    site.page(etag(lambda r: "v1")(lambda r: HttpResponse(headers={"Cache-Control": "private"})))
+    assert site.get(if_none_match='"v1"').status_code == 304
+    assert site.get(if_match='"v0"').status_code == 412
+
+
+class AddsBanner(MiddlewareMixin):
+    def process_template_response(self, request, response):
+        response.add_post_render_callback(lambda rendered: rendered.write("+banner"))
+        return response
+
+
+def test_template_response_hooks_run_once(site):
+    site.outer(AddsBanner)
+    site.cached(Async.as_view())
+    assert site.get().content == site.get().content == b"async+banner"
+
+
+@decorator_only
+def test_an_argument_that_cannot_be_keyed_bypasses(site):
+    view = cache_flexible(60)(lambda request, helper: HttpResponse())
+    site.route(lambda request: view(request, object()))
+    assert status(site.get()) == "fwd=bypass; detail=arguments"

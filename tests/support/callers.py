@@ -101,6 +101,24 @@ def wait_for_followers(cache, key, count):
     eventually(lambda: sum(len(f.landed._wakers) for f in list(flights.get(name, ()))) >= count)
 
 
+def wait_for_waiters(cache, count):
+    """The same, for any key."""
+    flights = cache._runtime.flights._aloft
+    eventually(
+        lambda: (
+            sum(len(f.landed._wakers) for fs in list(flights.values()) for f in list(fs)) >= count
+        )
+    )
+
+
+def wait_for_holder(cache):
+    """Until a caller of this process waits for a lease or a lock to be let go."""
+    gates = cache._runtime.wakeups._gates
+    eventually(
+        lambda: any(gate._wakers for watching in list(gates.values()) for gate in list(watching))
+    )
+
+
 def wait_for_refreshes(cache):
     eventually(lambda: not cache._runtime.background._jobs)
 

@@ -2,7 +2,7 @@
 -- backoff, and how long to remember it. Times are in ms.
 local function release(key, lease)
   local owner, waited, failures = unpack(redis.call('HMGET', lease, 'owner', 'waited', 'failures'))
-  if owner ~= ARGV[2] then return 0 end
+  if owner ~= ARGV[2] then return {0, 0} end
   redis.call('DEL', lease)
   if ARGV[3] then
     failures = (failures or 0) + 1
@@ -21,9 +21,9 @@ local function release(key, lease)
       redis.call('PEXPIRE', lease, string.format('%d', kept))
     end
   end
-  return wake(key, waited)
+  return {1, wake(key, waited)}
 end
 
-local waited = 0
-for i = 1, #KEYS, 2 do waited = waited + release(KEYS[i], KEYS[i + 1]) end
-return waited
+local answers = {}
+for i = 1, #KEYS / 2 do answers[i] = release(KEYS[2 * i - 1], KEYS[2 * i]) end
+return answers
