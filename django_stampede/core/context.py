@@ -12,7 +12,6 @@ from django.db import connections
 from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
 from django.utils import timezone, translation
 
-from django_stampede.conf import Carrier
 from django_stampede.core.modes import LeftRunning, Mode, NeedsThread, is_async, is_current
 from django_stampede.core.store import Store
 

@@ -45,7 +45,9 @@ async def refresh_stale(
     return {}
 
 
-async def _submit(runtime: Runtime, mode: Mode, order: Order, due: Mapping[str, Entry], job: Job) -> None:
+async def _submit(
+    runtime: Runtime, mode: Mode, order: Order, due: Mapping[str, Entry], job: Job
+) -> None:
     submitted = False
     try:
         carriers = runtime.settings.carry

@@ -1,0 +1,126 @@
+import asyncio
+import gc
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+from asgiref.sync import async_to_sync
+
+from django_stampede import invalidate_url
+from testproject.lab.burst import burst, request
+from testproject.servers import ROOT, web_server
+from tests.support import postgres
+from tests.support.callers import Loader, eventually, spawn, wait_for_refreshes
+
+SERVERS = {
+    "gunicorn": ("gunicorn", "wsgi", "--workers=3", "--threads=70", "--preload"),
+    "uvicorn": (
+        "uvicorn",
+        "asgi",
+        "--workers=3",
+        "--lifespan=off",
+        "--timeout-worker-healthcheck=60",
+    ),
+    "gevent": ("gunicorn", "wsgi", "--workers=3", "--worker-class=gevent"),
+    "one worker": ("gunicorn", "wsgi"),
+}
+
+
+@pytest.fixture
+def serve(cache, settings):
+    def serve(name):
+        kind, app, *options = SERVERS[name]
+        env = {"CACHE": json.dumps(settings.CACHES["default"]), "DJANGO_SETTINGS_MODULE": ""}
+        return web_server(kind, f"tests.support.served:{app}", *options, env=env)
+
+    return serve
+
+
+@pytest.mark.parametrize("server", ["gunicorn", "uvicorn", "gevent"])
+def test_200_requests_render_once_and_none_waits_for_a_stale_page(cache, serve, server):
+    def texts(url):
+        return {answer.text for answer in burst(running.port, url, 200)}
+
+    with serve(server) as running:
+        # gevent cannot run an event loop for each greenlet.
+        for url in ["/middleware/", "/decorator/", "/value/" if server == "gevent" else "/async/"]:
+            cache.delete("runs")
+            assert texts(url) == {"1"}
+            cache.set("hold", True)
+            cache.mark_stale("k") if url == "/value/" else invalidate_url(url, soft=True)
+            assert texts(url) == {"1"}
+            cache.delete("hold")
+            eventually(lambda url=url: request(running.port, url).text == "2")
+            assert cache.get("runs") == 2
+
+
+@pytest.mark.parametrize("hung", [False, True])
+def test_sigterm_lets_a_refresh_finish_or_frees_its_lease(cache, serve, hung):
+    cache.put("k", "old", (0, 600))
+    if hung:
+        cache.set("hold", True)
+    with serve("one worker") as running:
+        assert request(running.port, "/value/").text == "old"
+        eventually(lambda: cache.get("runs"))
+        running.terminate()
+        running.wait(25)
+    assert (cache.get("k"), cache.inspect("k").rebuilding) == ("old" if hung else 1, False)
+
+
+def fork(work):
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(int(work()))
+        finally:
+            os._exit(99)
+    return lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_in_the_middle_of_things_starts_clean(cache):
+    busy, lock = Loader(7, held=True), cache.lock("x", 60)
+    cache.put("stale", 1, (0, 600))
+    leader = spawn(cache.remember, "k", 60, busy)
+    busy.wait_until_running()
+
+    def work():
+        cache.flexible("stale", (60, 600), lambda: 2)
+        wait_for_refreshes(cache)
+        return cache.remember("k", 60, lambda: 0) * 10 + lock.get()
+
+    exits = [fork(work), fork(work)]
+    eventually(lambda: cache.get("stale") == 2)
+    busy.finish()
+    assert (leader.result(), sorted(wait() for wait in exits)) == (7, [70, 71])
+
+
+@pytest.mark.parametrize(
+    ("run", "loops"), [(lambda f: async_to_sync(f)(), 2000), (lambda f: asyncio.run(f()), 200)]
+)
+def test_short_lived_loops_leak_nothing(configure, start_server, run, loops):
+    own, me = start_server(), psutil.Process()
+    cache = configure(params={"LOCATION": own.url})
+
+    async def view():
+        return await cache.aremember("k", 60, lambda: 1)
+
+    run(view)
+    gc.collect()
+    files = me.num_fds()
+    assert {run(view) for _ in range(loops)} == {1}
+    assert me.num_fds() <= files + 2
+    assert eventually(lambda: own.client().info()["connected_clients"] <= 3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(postgres.INITDB is None, reason="PostgreSQL is not installed")
+@pytest.mark.parametrize("pooled", [False, True])
+def test_refreshes_leave_no_postgresql_connection_open(cache, settings, pooled):
+    with postgres.postgres_server() as port:
+        arguments = json.dumps([port, settings.CACHES["default"], pooled])
+        command = [sys.executable, "-m", "tests.support.postgres", arguments]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,0 +1,156 @@
+"""Servers and connection settings that are awkward in one way each."""
+
+import os
+import time
+
+import pytest
+import redis
+import trustme
+
+from tests.support.callers import (
+    Loader,
+    eventually,
+    never,
+    results,
+    spawn,
+    together,
+    wait_for_holder,
+    wait_for_refreshes,
+)
+from tests.support.topologies import config_for
+
+OTHER_SERVERS = [path for path in os.environ.get("STAMPEDE_OTHER_SERVERS", "").split(":") if path]
+
+
+@pytest.fixture
+def connect(configure, flavoured):
+    return lambda url, stampede={}, **options: flavoured(
+        configure(config_for(url, **options), **stampede)
+    )
+
+
+def exercise(cache):
+    """Each script, and a wait for another's lease."""
+    load = Loader(held=True)
+    writer = spawn(cache.refresh, "k", (60, 600), load, tags="t")
+    load.wait_until_running()
+    waiter = spawn(cache.flexible, "k", (60, 600), never, tags="t")
+    wait_for_holder(cache)
+    load.finish()
+    assert writer.result() == waiter.result() == "new"
+    cache.invalidate_tags("t", soft=True)
+    assert cache.flexible("k", (60, 600), Loader(KeyError("boom")), tags="t") == "new"
+    wait_for_refreshes(cache)
+    assert "boom" in cache.inspect("k").last_error
+    assert (cache.mark_stale("k"), cache.touch("k", 60), cache.has_key("k")) == (True,) * 3
+    assert cache.lock("x", 5, renew=True).block(1, lambda: "ran") == "ran"
+    assert (cache.add("n", 1), cache.incr("n"), cache.delete_pattern("*")) == (True, 2, 2)
+
+
+def is_listening(cache):
+    return cache._runtime.blocking.store.listen("k")
+
+
+@pytest.mark.parametrize("protocol", [2, 3])
+@pytest.mark.parametrize(
+    "binary", [None, *(pytest.param(path, marks=pytest.mark.slow) for path in OTHER_SERVERS)]
+)
+@pytest.mark.parametrize("local", [None, {}])
+def test_each_server_and_protocol(connect, start_server, binary, protocol, local):
+    cache = connect(f"{start_server(binary=binary).url}?protocol={protocol}", {"LOCAL": local})
+    exercise(cache)
+    assert eventually(lambda: is_listening(cache))
+
+
+def test_a_password(connect, start_server):
+    url = start_server("requirepass hunter2").url
+    exercise(connect(url, PASSWORD="hunter2"))
+    exercise(connect(url.replace("//", "//:hunter2@")))
+    with pytest.raises(redis.AuthenticationError):
+        connect(url, PASSWORD="wrong").remember("k", 60, never)
+    assert connect(url, PASSWORD="wrong", IGNORE_EXCEPTIONS=True).get_or_set("k", lambda: 1) == 1
+
+
+def test_an_acl_without_channels(connect, start_server, caplog):
+    url = start_server("user app on >secret ~* +@all resetchannels").url.replace(
+        "//", "//app:secret@"
+    )
+    cache = connect(url, {"LOCAL": {}})
+    exercise(cache)
+    assert not is_listening(cache)
+    assert eventually(lambda: caplog.text.count("LOCAL is off")) == 1
+
+
+def test_a_unix_socket(connect, start_server):
+    server = start_server("unixsocket {dir}/socket")
+    exercise(connect(f"unix://{server.dir}/socket?db=1", {"LOCAL": {}}))
+
+
+def test_tls(connect, start_server, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        pem := tmp_path / "own.pem"
+    )
+    files = f"tls-cert-file {pem}", f"tls-key-file {pem}", f"tls-ca-cert-file {ca}"
+    server = start_server("port 0", "tls-port {port}", "tls-auth-clients no", *files)
+    url = server.url.replace("redis:", "rediss:")
+    exercise(connect(url, {"LOCAL": {}}, CONNECTION_POOL_KWARGS={"ssl_ca_certs": str(ca)}))
+
+
+def test_script_flush_in_the_middle_of_a_rebuild(connect, start_server):
+    server = start_server()
+    cache = connect(server.url)
+    assert cache.remember("k", 60, lambda: server.client().script_flush()) == cache.get("k")
+
+
+class OwnPool(redis.ConnectionPool):
+    pass
+
+
+def test_a_set_up_that_redis_asyncio_lacks_falls_back_to_threads(connect, start_server):
+    exercise(connect(start_server().url, CONNECTION_POOL_CLASS=f"{__name__}.OwnPool"))
+
+
+@pytest.mark.parametrize("pool", ["redis.ConnectionPool", "redis.BlockingConnectionPool"])
+def test_200_waiters_on_a_pool_of_5(connect, start_server, pool):
+    server = start_server()
+    cache = connect(
+        server.url, CONNECTION_POOL_CLASS=pool, CONNECTION_POOL_KWARGS={"max_connections": 5}
+    )
+    load = Loader(lambda: time.sleep(2) or "new")
+    assert results(together(200, lambda: cache.remember("k", 60, load))) == ["new"] * 200
+    info = server.client().info()
+    assert load.runs == 1
+    assert info["total_commands_processed"] < 280
+    assert info["connected_clients"] <= 5 + 2  # the renewer's, under async, and this one
+
+
+def test_a_full_server_still_serves_and_invalidates(connect, start_server):
+    server = start_server("maxmemory-policy noeviction")
+    cache = connect(server.url)
+    for key in ("soft", "hard"):
+        cache.put(key, "old", (60, 600), tags=key)
+    server.client().config_set("maxmemory", 1)
+    load = Loader(lambda: time.sleep(0.05) or "new")
+    assert set(results(together(10, lambda: cache.remember("k", 60, load)))) == {"new"}
+    assert (cache.get("k"), cache.inspect("k").rebuilding) == (None, False)
+    assert cache.remember("tagged", 60, load, tags="t") == "new"
+    cache.invalidate_tags("soft", soft=True)
+    cache.invalidate_tags("hard")
+    assert [cache.inspect(key).state for key in ("soft", "hard")] == ["stale", "missing"]
+    assert cache.delete("soft")
+    for write in (cache.set, cache.put):
+        with pytest.raises(redis.ResponseError, match="memory"):
+            write("k", 1, 60)
+
+
+def test_eviction_never_brings_back_an_old_value(connect, start_server):
+    server = start_server("maxmemory 3mb", "maxmemory-policy allkeys-lru")
+    cache, filler = connect(server.url), server.client()
+    for version in range(30):
+        cache.invalidate_tags("t")
+        for n in range(6):
+            assert cache.remember(f"k{n}", 60, lambda v=version: v, tags="t") == version
+            filler.set(f"filler:{version}:{n}", "x" * 100_000)
+    assert filler.info()["evicted_keys"] > 100

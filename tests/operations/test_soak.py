@@ -1,0 +1,8 @@
+import pytest
+
+from tests import soak
+
+
+@pytest.mark.slow
+def test_a_short_soak():
+    assert soak.main(["--seconds=20"]) == 0

@@ -1,0 +1,57 @@
+"""A small site to run under real web servers. It counts what it does in the cache."""
+
+import asyncio
+import json
+import os
+import time
+
+from django.conf import settings
+from django.core.asgi import get_asgi_application
+from django.core.wsgi import get_wsgi_application
+from django.http import HttpResponse
+from django.urls import path
+
+from django_stampede import cache_exempt, cache_flexible, get_cache
+from tests import settings as stock
+
+settings.configure(
+    **{name: getattr(stock, name) for name in dir(stock) if name.isupper()}
+    | {
+        "ROOT_URLCONF": __name__,
+        "CACHES": {"default": json.loads(os.environ["CACHE"])},
+        "MIDDLEWARE": [*stock.MIDDLEWARE, "django_stampede.middleware.FlexibleCacheMiddleware"],
+    }
+)
+wsgi, asgi = get_wsgi_application(), get_asgi_application()
+get_cache().remember("used before the fork", 60, int)
+
+
+def build():
+    """Takes 800 ms, and then for as long as the key "hold" exists."""
+    cache, deadline = get_cache(), time.monotonic() + 60
+    number = cache.incr("runs", ignore_key_check=True)
+    time.sleep(0.8)
+    while cache.has_key("hold") and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return number
+
+
+def page(request):
+    return HttpResponse(build())
+
+
+async def async_page(request):
+    return HttpResponse(await asyncio.to_thread(build))
+
+
+@cache_exempt
+def value(request):
+    return HttpResponse(get_cache().flexible("k", (60, 600), build))
+
+
+urlpatterns = [
+    path("middleware/", page),
+    path("decorator/", cache_flexible(60, 600)(page)),
+    path("async/", cache_flexible(60, 600)(async_page)),
+    path("value/", value),
+]
