@@ -1,0 +1,57 @@
+"""./dev bench: each figure is a median, with its ratio to the first row and that ratio's quartiles."""
+
+import argparse
+import os
+import platform
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from importlib.metadata import version
+
+import django
+
+from testproject.servers import RedisServer
+
+SECTIONS = ("hits", "stampedes", "throughput", "lag", "warming")
+
+
+@contextmanager
+def on_one_core(server):
+    """Which takes the cost of waking another core out of each round trip."""
+    cores = os.sched_getaffinity(0)
+    for pid in (0, server.process.pid):
+        os.sched_setaffinity(pid, {min(cores)})
+    yield
+    for pid in (0, server.process.pid):
+        os.sched_setaffinity(pid, cores)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(SECTIONS))
+    parser.add_argument("--chart", metavar="PNG", help="Draw the main comparisons into this file.")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"no section is named {unknown.pop()!r}; there are {', '.join(SECTIONS)}")
+    comparisons = []
+    with RedisServer() as server:
+        os.environ["BENCH_REDIS_URL"] = server.url
+        os.environ["DJANGO_SETTINGS_MODULE"] = "tests.benchmarks.settings"
+        django.setup()
+        packages = ", ".join(
+            f"{name} {version(name)}" for name in ("django", "django-redis", "redis")
+        )
+        print(
+            f"Python {platform.python_version()}, {packages}, server {server.client().info()['redis_version']}, {os.cpu_count()} cores"
+        )
+        for section in args.sections or SECTIONS:
+            pinned = section == "hits" and hasattr(os, "sched_setaffinity")
+            with on_one_core(server) if pinned else nullcontext():
+                for comparison in import_module(f"tests.benchmarks.{section}").run():
+                    comparisons.append(comparison)
+                    print(*comparison.lines(), sep="\n", flush=True)
+    if args.chart:
+        import_module("tests.benchmarks.chart").draw(comparisons, args.chart)
+
+
+if __name__ == "__main__":
+    main()
