@@ -79,7 +79,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
     def _make_runtime(self, settings: conf.Settings, emit: Emitter) -> Runtime:
         if issubclass(self._client_cls, HerdClient):
             raise ImproperlyConfigured(HERD_CLIENT_PROBLEM)
-        self.client  # noqa: B018 - first: ShardClient makes its shared pools at once
+        self._new_client(max_connections=INHERITED_CONNECTIONS)  # the first sizes shared pools
         client, wakeups = self._new_client(), Wakeups()
         topology = (ClusterTopology if isinstance(client, ClusterClient) else Topology)(
             client, emit

@@ -7,7 +7,7 @@ import struct
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
+from functools import lru_cache
 from typing import Literal
 from zlib import crc32
 
@@ -26,7 +26,7 @@ UNTIMED = 1  # stored by set() or remember(), so flexible() takes it as stale
 MARKED_STALE = 2
 INTEGER = 4  # the payload is an int that went through the serializer alone
 
-NO_TAGS: Mapping[str, bytes] = MappingProxyType({})
+NO_TAGS: Mapping[str, bytes] = {}
 
 
 class Entry:
@@ -63,11 +63,7 @@ class Entry:
             raw, -_TAIL.size
         )
         if count:
-            self.tags = tags = {}
-            for _ in range(count):
-                end = size + 2 + (raw[size] << 8 | raw[size + 1])
-                tags[raw[size + 2 : end].decode()] = raw[end : end + GENERATION_SIZE]
-                size = end + GENERATION_SIZE
+            self.tags = _read_tags(raw[size : -_TAIL.size])
         return True
 
     @classmethod
@@ -112,6 +108,16 @@ class Entry:
                 self.dead = True
             else:
                 self.outdated += generation[SOFT]
+
+
+@lru_cache(maxsize=256)
+def _read_tags(listed: bytes) -> Mapping[str, bytes]:
+    tags, start = {}, 0
+    while start < len(listed):
+        end = start + 2 + int.from_bytes(listed[start : start + 2])
+        tags[listed[start + 2 : end].decode()] = listed[end : end + GENERATION_SIZE]
+        start = end + GENERATION_SIZE
+    return tags
 
 
 def mark_of(raw: bytes | None) -> bytes:

@@ -24,13 +24,18 @@ class Reader:
     async def one(
         self, store: Store, key: str, tags: tuple[str, ...] = (), source: Source = "primary"
     ) -> Entry | None:
-        if tags or self._unnamed.get(key):
-            return (await self.many(store, (key,), tags, source))[0]
-        if (raw := await store.get(key, source)) is None:
+        asked = tags if source == "replica" else tags + self._unnamed.get(key, ())
+        if asked:
+            raw, *generations = await store.read((key,), asked, source)
+            current = dict(zip(asked, generations, strict=True))
+        else:
+            raw, current = await store.get(key, source), {}
+        if raw is None:
             return None
         entry = Entry(raw)
-        if entry.tags:
-            await self._check(store, {key: entry}, (), {}, source)
+        if entry.tags != current:
+            await self._check(store, [entry], tags, current, source)
+            self._unnamed.put(key, tuple(tag for tag in entry.tags if tag not in tags))
         return entry
 
     async def many(
@@ -41,36 +46,29 @@ class Reader:
         source: Source = "primary",
     ) -> list[Entry | None]:
         """An entry that lacks one of `tags` comes back dead."""
-        asked = tags
-        if len(keys) == 1 and source != "replica":
-            asked += self._unnamed.get(keys[0], ())
-        found = await store.read(keys, asked, source)
+        found = await store.read(keys, tags, source)
         entries = [None if raw is None else Entry(raw) for raw in found[: len(keys)]]
-        present = {key: entry for key, entry in zip(keys, entries, strict=True) if entry}
-        current = dict(zip(asked, found[len(keys) :], strict=True))
-        await self._check(store, present, tags, current, source)
+        current = dict(zip(tags, found[len(keys) :], strict=True))
+        await self._check(store, list(filter(None, entries)), tags, current, source)
         return entries
 
     async def _check(
         self,
         store: Store,
-        entries: dict[str, Entry],
+        entries: list[Entry],
         named: tuple[str, ...],
         current: dict[str, bytes | None],
         source: Source,
     ) -> None:
-        unread = {tag for entry in entries.values() for tag in entry.tags if tag not in current}
+        unread = {tag for entry in entries for tag in entry.tags if tag not in current}
         if unread:
             names = list(unread)
             tag_source: Source = "local" if source == "local" else "primary"
             current.update(zip(names, await store.read((), names, tag_source), strict=True))
-        for key, entry in entries.items():
+        for entry in entries:
             entry.check_tags(current)
-            for tag in named:
-                if tag not in entry.tags:
-                    entry.dead = True
-            if len(entries) == 1 and (unread or len(current) > len(entry.tags)):
-                self._unnamed.put(key, tuple(tag for tag in entry.tags if tag not in named))
+            if any(tag not in entry.tags for tag in named):
+                entry.dead = True
 
     def decode(self, entry: Entry, name: str) -> Any:
         """The caller's own copy of the value, or MISS."""

@@ -117,17 +117,13 @@ class Visit:
         name = keys.page_key(request, policy, self.address, extra)
         self.page_key = await self.backend._key_in(self.mode, name, None)
 
-        tags = await self._resolve(policy.tags, args, kwargs) if policy.tags else ()
+        tags = keys.url_tags(self.address)
+        if policy.tags:
+            tags += parse_tags(await self._resolve(policy.tags, args, kwargs))
         jitter = policy.jitter
         if isinstance(self.purpose, Warming):
             jitter = warming_jitter(self.purpose.jitter, jitter)
-        self.plan = make_plan(
-            self.runtime.settings,
-            "flexible",
-            policy.ttl,
-            jitter,
-            (*self.address.tags(), *parse_tags(tags)),
-        )
+        self.plan = make_plan(self.runtime.settings, "flexible", policy.ttl, jitter, tags)
         return None
 
     async def _resolve(self, given: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

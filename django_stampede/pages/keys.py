@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_plus, urlsplit
 
@@ -22,11 +23,13 @@ class Address(NamedTuple):
     path: str
     query: str  # sorted by name, without the ignored parameters
 
-    def tags(self) -> tuple[str, ...]:
-        queries = ("", self.query) if self.query else ("",)
-        return tuple(
-            url_tag(host, self.path, query) for query in queries for host in ("", self.host)
-        )
+
+@lru_cache(maxsize=1024)
+def url_tags(address: Address) -> tuple[str, ...]:
+    """One for each way in which `invalidate_url` can name the address."""
+    queries = ("", address.query) if address.query else ("",)
+    hosts = "", address.host
+    return tuple(url_tag(host, address.path, query) for query in queries for host in hosts)
 
 
 def has_token(address: Address) -> bool:

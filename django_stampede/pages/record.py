@@ -57,9 +57,9 @@ class Record(NamedTuple):
 
     def response(self) -> HttpResponse:
         assert self.body is not None
-        headers = dict(self.headers)
-        response = HttpResponse(self.body.encode("latin-1"), reason=self.phrase, headers=headers)
-        if not any(name.lower() == "content-type" for name in headers):
+        body = self.body.encode("latin-1")
+        response = HttpResponse(body, reason=self.phrase, headers=self.headers)
+        if len(response.headers) > len(self.headers):  # Django added one that the view removed
             del response.headers["Content-Type"]
         if self.attributes:
             vars(response).update(self.attributes)

@@ -20,9 +20,10 @@ CACHE_NAME = "stampede"
 
 def report(response: Any, status: str) -> Any:
     if isinstance(response, HttpResponseBase):  # if it is not, Django has the better message
-        others = [item for item in response.get(HEADER, "").split(", ") if item]
-        others = [item for item in others if not item.startswith(f"{CACHE_NAME};")]
-        response[HEADER] = ", ".join([*others, f"{CACHE_NAME}; {status}"])
+        items = [f"{CACHE_NAME}; {status}"]
+        if earlier := response.headers.get(HEADER):
+            items[:0] = (i for i in earlier.split(", ") if not i.startswith(f"{CACHE_NAME};"))
+        response.headers[HEADER] = ", ".join(items)
     return response
 
 

@@ -28,7 +28,7 @@ def reason_to_bypass(request: HttpRequest) -> str | None:
         return "method"
     if "HTTP_AUTHORIZATION" in meta:
         return "authorization"
-    if any(header in meta for header in site.bypass_headers):
+    if not meta.keys().isdisjoint(site.bypass_headers):
         return "bypass-header"
     if site.bypass_cookies and any(name in request.COOKIES for name in site.bypass_cookies):
         return "bypass-cookie"

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 from functools import cache
 
 from redis.crc import key_slot
@@ -16,6 +17,9 @@ class Names:
 
     def lease(self, key: str) -> str:
         return f"{self._leases}{{{_slot_tag(key) if '}' in key else key or _slot_tag(key)}}}{key}"
+
+    def with_leases(self, keys: Iterable[str]) -> list[str]:
+        return [name for key in keys for name in (key, self.lease(key))]
 
     def leased_key(self, lease: str) -> str:
         return lease[len(self._leases) :].partition("}")[2]

@@ -1,7 +1,7 @@
 """The Store protocol on Redis, for either transport."""
 
 import math
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from redis import exceptions
@@ -20,11 +20,13 @@ from django_stampede.stores.transport import Transport
 
 # Keys in one command. More would hold up the server's other clients.
 BATCH = 1000
+# Passing more bytes than this through Lua costs more than a second round trip.
+LARGE_VALUE = 50_000
 
 
 def _ms(seconds: float | None) -> int | str:
-    if seconds is None:
-        return "keep"
+    if not seconds:
+        return "keep" if seconds is None else "0"
     return "never" if seconds == math.inf else math.ceil(round(seconds * 1000, 3))
 
 
@@ -167,25 +169,37 @@ class RedisStore:
         self, values: Mapping[str, bytes], ttl: float | None, condition: store.Condition = "always"
     ) -> int:
         script = scripts.WRITE_ONCE if condition == "absent" else scripts.WRITE
-        written = 0
+        head, written = (self._names.channel, _ms(ttl), condition), 0
         for group in self._groups(values):
-            args = _ms(ttl), condition, *map(values.__getitem__, group)
+            first = group[0]
+            if (
+                len(values[first]) > LARGE_VALUE
+                and len(group) == 1
+                and condition == "always"
+                and ttl
+            ):
+                written += await self._set_large(first, values[first], ttl)
+                continue
             try:
-                written += await self._with_leases(script, group, args)
+                args = *head, *map(values.__getitem__, group)
+                written += await self._run(script, self._names.with_leases(group), args)
             except exceptions.RedisError as error:
                 if not _is_migrating(error):
                     raise
+                # While a slot migrates, a script can name two keys only if both exist on one node.
                 for key in group:
-                    written += await self._write_in_two_steps(script, key, values[key], args[:2])
+                    await self.revoke([key])
+                    written += await self._run(script, [key], (*head, values[key]))
         return written
 
-    async def _write_in_two_steps(
-        self, script: Script, key: str, value: bytes, head: Sequence[Any]
-    ) -> int:
-        # While a slot migrates, a script can name two keys only if both exist on one node.
+    async def _set_large(self, key: str, value: bytes, ttl: float) -> int:
+        # Revoked first, or a rebuild that is replacing these same bytes could still commit.
         await self.revoke([key])
-        args = (self._names.channel, *head, value)
-        return await self._run(script, [key], args)  # type: ignore[no-any-return]
+        command = "SET", key, value, *(() if ttl == math.inf else ("PX", _ms(ttl)))
+        try:
+            return int(await self._send(self._topology.primary(key), key, command))
+        finally:
+            self.forget([key])
 
     async def remove_matching(self, pattern: str, batch: int) -> int:
         names = self._names
@@ -288,16 +302,13 @@ class RedisStore:
 
     # Sending
 
-    def _groups(self, keys: Iterable[str]) -> Iterator[list[str]]:
+    def _groups(self, keys: Iterable[str]) -> list[list[str]]:
+        if len(listed := list(keys)) == 1:
+            return [listed]
         groups: dict[Hashable, list[str]] = {}
-        if self._topology.only:
-            groups[None] = list(keys)
-        else:
-            for key in keys:
-                groups.setdefault(self._topology.group(key), []).append(key)
-        for group in groups.values():
-            for start in range(0, len(group), BATCH):
-                yield group[start : start + BATCH]
+        for key in listed:
+            groups.setdefault(self._topology.group(key), []).append(key)
+        return [g[at : at + BATCH] for g in groups.values() for at in range(0, len(g), BATCH)]
 
     async def _each(
         self,
@@ -313,8 +324,7 @@ class RedisStore:
         return [answers[key] for key in keys]
 
     def _with_leases(self, script: Script, keys: Sequence[str], args: Sequence[Any]) -> Any:
-        pairs = [name for key in keys for name in (key, self._names.lease(key))]
-        return self._run(script, pairs, (self._names.channel, *args))
+        return self._run(script, self._names.with_leases(keys), (self._names.channel, *args))
 
     async def _run(
         self, script: Script, keys: Sequence[str], args: Sequence[Any], node: Node | None = None

@@ -90,7 +90,7 @@ class Topology:
         return self.only or self._by_url[self._client.get_server_name(key)]
 
     def replica(self, key: str) -> Node:
-        if self._sharded or len(self._nodes) == 1:
+        if len(self._nodes) == 1 or self._sharded:
             return self.primary(key)
         return self._nodes[self._client.get_next_client_index(write=False)]  # type: ignore[no-any-return]
 
@@ -146,4 +146,3 @@ class GivenClient(Topology):
         breaker = Breaker("the given client", emit, self.down)
         self.only = Node(lambda: client, Limits(CONNECTIONS, POOL_TIMEOUT), breaker, pin=False)
         self._nodes = [self.only]
-        self._sharded = False

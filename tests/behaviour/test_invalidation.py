@@ -1,6 +1,7 @@
 import pytest
 from asgiref.sync import async_to_sync
 
+from django_stampede.stores.redis_store import LARGE_VALUE
 from tests.support.callers import Loader, never, spawn, wait_for_followers, wait_for_refreshes
 from tests.support.invalidations import HARD, SOFT
 
@@ -102,3 +103,18 @@ def test_a_caller_after_an_invalidation_does_not_get_an_earlier_runs_error(cache
     wait_for_followers(cache, "k", 1)
     load.finish()
     assert (type(leader.exception()), late.result()) == (LookupError, "the new row")
+
+
+@pytest.mark.parametrize("timeout", [60, None])
+@pytest.mark.parametrize("size", [10, LARGE_VALUE + 1])
+def test_setting_the_same_bytes_again_beats_a_refresh_in_flight(cache, size, timeout):
+    value = "x" * size
+    cache.set("k", value, timeout)
+    load = Loader("from before the set", held=True)
+    cache.flexible("k", (60, 600), load)
+    load.wait_until_running()
+    assert cache.set("k", value, timeout)
+    load.finish()
+    wait_for_refreshes(cache)
+    assert cache.get("k") == value
+    assert cache.inspect("k").expires_in == (timeout and pytest.approx(timeout, abs=10))

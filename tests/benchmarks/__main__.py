@@ -1,4 +1,4 @@
-"""./dev bench: each figure is a median, with its ratio to the first row and that ratio's quartiles."""
+"""Each figure is a median, with its ratio to the first row and that ratio's quartiles."""
 
 import argparse
 import os
@@ -40,9 +40,8 @@ def main():
         packages = ", ".join(
             f"{name} {version(name)}" for name in ("django", "django-redis", "redis")
         )
-        print(
-            f"Python {platform.python_version()}, {packages}, server {server.client().info()['redis_version']}, {os.cpu_count()} cores"
-        )
+        print(f"Python {platform.python_version()}, {packages}, {os.cpu_count()} cores")
+        print(f"Redis {server.client().info()['redis_version']} on loopback")
         for section in args.sections or SECTIONS:
             pinned = section == "hits" and hasattr(os, "sched_setaffinity")
             with on_one_core(server) if pinned else nullcontext():

@@ -160,8 +160,10 @@ def pages():
 
 def fragments():
     sources = {
-        "{% cache %}": '{% load cache %}{% cache 3600 f pk using="django-redis" %}{{ body }}{% endcache %}',
-        "{% cache_flexible %}": "{% load stampede %}{% cache_flexible 3600 7200 f pk %}{{ body }}{% endcache_flexible %}",
+        "{% cache %}": '{% load cache %}{% cache 3600 f pk using="django-redis" %}'
+        "{{ body }}{% endcache %}",
+        "{% cache_flexible %}": "{% load stampede %}{% cache_flexible 3600 7200 f pk %}"
+        "{{ body }}{% endcache_flexible %}",
     }
     context = {"pk": 7, "body": BODY}
     templates = {name: engines["django"].from_string(source) for name, source in sources.items()}
