@@ -81,9 +81,8 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
             raise ImproperlyConfigured(HERD_CLIENT_PROBLEM)
         self._new_client(max_connections=INHERITED_CONNECTIONS)  # the first sizes shared pools
         client, wakeups = self._new_client(), Wakeups()
-        topology = (ClusterTopology if isinstance(client, ClusterClient) else Topology)(
-            client, emit
-        )
+        kind = ClusterTopology if isinstance(client, ClusterClient) else Topology
+        topology = kind(client, emit)
         servers = Servers(topology, Names(self.key_prefix), wakeups)
         if settings.local:
             tracked = "" if self._has_own_keys() else self.key_prefix

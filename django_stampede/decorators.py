@@ -15,10 +15,7 @@ from django_stampede.core.lifetimes import Seconds, Ttl, parse_lifetime
 from django_stampede.core.modes import drive
 from django_stampede.core.plans import UNSET, JitterArg, Unset
 from django_stampede.core.tags import Tags, parse_tags
-from django_stampede.pages.cacheability import (
-    authenticators_of,
-    has_unknown_authenticator,
-)
+from django_stampede.pages.cacheability import authenticators_of, has_unknown_authenticator
 from django_stampede.pages.config import Policy
 from django_stampede.pages.engine import bypass, serve
 from django_stampede.pages.marks import DECORATED, EXEMPT, HANDLED, WATCHED

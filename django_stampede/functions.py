@@ -124,11 +124,9 @@ class Memoized(Generic[P, R]):
         if action == self._remove:
             return None
         callback = self._callback(args, kwargs)
-        return (
-            await (callback if self._is_async else sync_to_async(callback))()
-            if awaiting
-            else callback()
-        )
+        if not awaiting:
+            return callback()
+        return await (callback if self._is_async else sync_to_async(callback))()
 
     def _callback(self, args: Any, kwargs: Any) -> Callable[[], Any]:
         return functools.partial(self._function, *self._bound, *args, **kwargs)
@@ -167,10 +165,8 @@ class Memoized(Generic[P, R]):
         options, plan = self._options, self._plan(backend, "either", args, kwargs)
         if plan.serves_stale:  # a refresh runs later, when the caller may have changed these
             args, kwargs = _snapshot(args), _snapshot(kwargs)
-        stored_as, callback = (
-            await backend._key_in(mode, key, options.version),
-            self._callback(args, kwargs),
-        )
+        stored_as = await backend._key_in(mode, key, options.version)
+        callback = self._callback(args, kwargs)
         return await fetch_value(
             backend._runtime, mode, stored_as, key, plan, callback, options.fallback
         )
@@ -184,10 +180,8 @@ class Memoized(Generic[P, R]):
     async def _remove(
         self, backend: StampedeBackend, mode: Mode, key: str, args: Any, kwargs: Any
     ) -> None:
-        remove = functools.partial(
-            writes.remove, await backend._key_in(mode, key, self._options.version)
-        )
-        await writes.invalidate(backend._runtime, mode, remove)
+        stored_as = await backend._key_in(mode, key, self._options.version)
+        await writes.invalidate(backend._runtime, mode, functools.partial(writes.remove, stored_as))
 
     def __reduce__(self) -> Any:
         if self._bound:

@@ -55,17 +55,13 @@ class Commands:
         if raw is None:
             return expires_in is not None, None
         entry = Entry(raw)
-        entry.check_tags(
-            dict(
-                zip(entry.tags, await mode.store.read((), list(entry.tags), "primary"), strict=True)
-            )
-        )
+        current = await mode.store.read((), list(entry.tags), "primary")
+        entry.check_tags(dict(zip(entry.tags, current, strict=True)))
         return True, entry if entry.dead else None
 
     async def has_key(self, mode: Mode, key: Any, version: int | None) -> bool:
-        exists, invalid = await self._invalid_entry(
-            mode, await self.backend._key_in(mode, key, version), "replica"
-        )
+        key = await self.backend._key_in(mode, key, version)
+        exists, invalid = await self._invalid_entry(mode, key, "replica")
         return exists and not invalid
 
     async def set(
@@ -93,9 +89,8 @@ class Commands:
         await mode.store.write(values, self.ttl(timeout))
 
     async def delete(self, mode: Mode, key: Any, version: int | None, prefix: str | None) -> bool:
-        return bool(
-            await mode.store.write({await self.backend._key_in(mode, key, version, prefix): b""}, 0)
-        )
+        key = await self.backend._key_in(mode, key, version, prefix)
+        return bool(await mode.store.write({key: b""}, 0))
 
     async def delete_many(self, mode: Mode, keys: Iterable[Any], version: int | None) -> int:
         names = await self.backend._keys_in(mode, keys, version)
@@ -164,10 +159,8 @@ class Commands:
     async def incr_version(self, mode: Mode, key: Any, delta: int, version: int | None) -> int:
         version = self.backend.version if version is None else version
         name = key.original_key() if hasattr(key, "original_key") else key
-        old, new = (
-            await self.backend._key_in(mode, key, version),
-            await self.backend._key_in(mode, name, version + delta),
-        )
+        old = await self.backend._key_in(mode, key, version)
+        new = await self.backend._key_in(mode, name, version + delta)
         entry = await self._live(mode, old)
         expires_in = (await mode.store.probe(old, "primary")).expires_in
         if entry is None or expires_in is None:

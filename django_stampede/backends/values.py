@@ -56,11 +56,8 @@ class ValueMethods(Backend):
         _check_sync("remember", callback)
         runtime = self._runtime
         plan = make_plan(runtime.settings, "remember", ttl, jitter, tags, wait, error_ttl)
-        value: T = drive(
-            fetch_value(
-                runtime, runtime.blocking, self._key(key, version), key, plan, callback, fallback
-            )
-        )
+        mode, stored_as = runtime.blocking, self._key(key, version)
+        value: T = drive(fetch_value(runtime, mode, stored_as, key, plan, callback, fallback))
         return value
 
     async def aremember(
@@ -79,15 +76,8 @@ class ValueMethods(Backend):
         _check_callable(callback)
         runtime = self._runtime
         plan = make_plan(runtime.settings, "remember", ttl, jitter, tags, wait, error_ttl)
-        value: T = await fetch_value(
-            runtime,
-            runtime.awaiting,
-            await self._key_in(runtime.awaiting, key, version),
-            key,
-            plan,
-            callback,
-            fallback,
-        )
+        mode, stored_as = runtime.awaiting, await self._key_in(runtime.awaiting, key, version)
+        value: T = await fetch_value(runtime, mode, stored_as, key, plan, callback, fallback)
         return value
 
     def flexible(
@@ -112,11 +102,8 @@ class ValueMethods(Backend):
         plan = make_plan(
             runtime.settings, "flexible", ttl, jitter, tags, wait, error_ttl, refresh, patience
         )
-        value: T = drive(
-            fetch_value(
-                runtime, runtime.blocking, self._key(key, version), key, plan, callback, fallback
-            )
-        )
+        mode, stored_as = runtime.blocking, self._key(key, version)
+        value: T = drive(fetch_value(runtime, mode, stored_as, key, plan, callback, fallback))
         return value
 
     async def aflexible(
@@ -139,15 +126,8 @@ class ValueMethods(Backend):
         plan = make_plan(
             runtime.settings, "flexible", ttl, jitter, tags, wait, error_ttl, refresh, patience
         )
-        value: T = await fetch_value(
-            runtime,
-            runtime.awaiting,
-            await self._key_in(runtime.awaiting, key, version),
-            key,
-            plan,
-            callback,
-            fallback,
-        )
+        mode, stored_as = runtime.awaiting, await self._key_in(runtime.awaiting, key, version)
+        value: T = await fetch_value(runtime, mode, stored_as, key, plan, callback, fallback)
         return value
 
     def remember_many(
@@ -225,13 +205,8 @@ class ValueMethods(Backend):
     ) -> None:
         runtime = self._runtime
         plan = make_plan(runtime.settings, "write", ttl, jitter, tags)
-        await writes.put(
-            runtime,
-            runtime.awaiting,
-            await self._key_in(runtime.awaiting, key, version),
-            value,
-            plan,
-        )
+        stored_as = await self._key_in(runtime.awaiting, key, version)
+        await writes.put(runtime, runtime.awaiting, stored_as, value, plan)
 
     def refresh(
         self,
@@ -271,9 +246,8 @@ class ValueMethods(Backend):
     ) -> Any:
         runtime, key = self._runtime, await self._key_in(mode, name, version)
         seen = {key: await runtime.reader.one(mode.store, key)}
-        return (
-            await Rebuild(runtime, mode, OverwriteOrder(key, name, plan, callback), seen).run()
-        )[key]
+        rebuild = Rebuild(runtime, mode, OverwriteOrder(key, name, plan, callback), seen)
+        return (await rebuild.run())[key]
 
     def mark_stale(self, key: str, version: int | None = None) -> bool:
         """Keep serving the value, and rebuild it on the next `flexible`. False if there is none."""
@@ -300,7 +274,5 @@ class ValueMethods(Backend):
         return drive(writes.inspect(runtime, runtime.blocking, self._key(key, version)))
 
     async def ainspect(self, key: str, version: int | None = None) -> EntryInfo:
-        runtime = self._runtime
-        return await writes.inspect(
-            runtime, runtime.awaiting, await self._key_in(runtime.awaiting, key, version)
-        )
+        runtime, mode = self._runtime, self._runtime.awaiting
+        return await writes.inspect(runtime, mode, await self._key_in(mode, key, version))

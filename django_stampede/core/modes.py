@@ -110,8 +110,10 @@ class Awaiting(Mode):
         try:
             await sync_to_async(run)()
         except asyncio.CancelledError:
-            if not running.cancel() and left_running:
-                left_running(running)
+            if not running.cancel():
+                running.add_done_callback(_close_unawaited)
+                if left_running:
+                    left_running(running)
             raise
         return running.result()
 
@@ -129,6 +131,11 @@ class Awaiting(Mode):
     def loop(self) -> asyncio.AbstractEventLoop | None:
         loop = asyncio.get_running_loop()
         return None if is_short_lived(loop) else loop
+
+
+def _close_unawaited(run: Future[Any]) -> None:
+    if run.exception() is None and inspect.iscoroutine(run.result()):
+        run.result().close()
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -164,7 +164,6 @@ class Turn:
             if error := run.exception():
                 drive(self._fail(mode, keys, error))
             elif inspect.iscoroutine(run.result()):
-                run.result().close()
                 self._abandon()
             else:
                 drive(self._finish(mode, run.result(), keys))

@@ -172,12 +172,8 @@ class RedisStore:
         head, written = (self._names.channel, _ms(ttl), condition), 0
         for group in self._groups(values):
             first = group[0]
-            if (
-                len(values[first]) > LARGE_VALUE
-                and len(group) == 1
-                and condition == "always"
-                and ttl
-            ):
+            is_large = len(values[first]) > LARGE_VALUE and len(group) == 1
+            if is_large and ttl and condition == "always":
                 written += await self._set_large(first, values[first], ttl)
                 continue
             try:

@@ -65,8 +65,5 @@ def _warm(url: Url, language: str, options: Options) -> list[Result]:
         return [Result(name, "warmed", "", seconds, warming.fresh_until)]
     if warming.outcome == "skipped":
         return [Result(name, "skipped")]
-    return [
-        Result(
-            name, "skipped", f"not cacheable ({warming.reason})" if warming.reason else _NOT_CACHED
-        )
-    ]
+    reason = f"not cacheable ({warming.reason})" if warming.reason else _NOT_CACHED
+    return [Result(name, "skipped", reason)]

@@ -51,6 +51,7 @@ def test_a_waiter_checks_that_the_page_is_its_variant(site, cache):
 def test_an_uncacheable_page_does_not_queue(site, cache):
     page = site.page(lambda request: HttpResponse(headers=NO_STORE), held=True)
     burst = together(6, site.get)
+    page.wait_until_running()
     wait_for_waiters(cache, 5)
     all_inside = threading.Barrier(5, timeout=20)
     page.value = lambda request: HttpResponse(str(all_inside.wait()), headers=NO_STORE)
@@ -257,6 +258,7 @@ def test_one_anonymous_personal_render_does_not_stop_others_collapsing(site, cac
 def test_a_form_page_does_not_queue(site, cache):
     page = site.page(get_token, held=True)
     burst = together(6, site.get)
+    page.wait_until_running()
     wait_for_waiters(cache, 5)
     all_inside = threading.Barrier(5, timeout=20)
     page.value = lambda request: f"{all_inside.wait()} {get_token(request)}"

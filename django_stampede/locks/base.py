@@ -1,5 +1,3 @@
-"""Named locks, on the same Redis key and with the same token rules as redis-py's."""
-
 import asyncio
 import logging
 import math
@@ -9,21 +7,19 @@ import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from types import SimpleNamespace, TracebackType
-from typing import Any, Literal, Self, TypeVar, overload
+from types import SimpleNamespace
+from typing import Any, Literal
 
-import redis.lock
 from redis.exceptions import LockError, LockNotOwnedError
 
 from django_stampede import conf
 from django_stampede.core.lifetimes import Ttl
-from django_stampede.core.modes import Mode, drive, is_async, running_loop
+from django_stampede.core.modes import Mode, drive, running_loop
 from django_stampede.core.runtime import Runtime
 from django_stampede.core.waiting import Permits, clock
 from django_stampede.exceptions import LockTimeout
 
 logger = logging.getLogger("django_stampede")
-T = TypeVar("T")
 
 
 def _new_token() -> bytes:
@@ -257,137 +253,3 @@ class BaseLock:
 
 def _limit(seconds: Ttl) -> float:
     return conf.wait_limit(seconds, "The time to wait")
-
-
-class Lock(BaseLock, redis.lock.Lock):
-    redis: Any = None
-    raise_on_release_error = True
-
-    def _check(self, callback: object) -> None:
-        super()._check(callback)
-        if callback is not None and is_async(callback):
-            raise TypeError("lock() cannot run an async callback. Use alock().")
-
-    @overload
-    def get(self) -> bool: ...
-    @overload
-    def get(self, callback: Callable[[], T]) -> T | Literal[False]: ...
-    def get(self, callback: Callable[[], Any] | None = None) -> Any:
-        """Try once. With a callback, run it and release."""
-        return drive(self._get(self._blocking_mode, callback))
-
-    @overload
-    def block(self, seconds: Ttl) -> Literal[True]: ...
-    @overload
-    def block(self, seconds: Ttl, callback: Callable[[], T]) -> T: ...
-    def block(self, seconds: Ttl, callback: Callable[[], Any] | None = None) -> Any:
-        """Wait for the lock or raise LockTimeout. With a callback, run it and release."""
-        return drive(self._block(self._blocking_mode, seconds, callback))
-
-    def acquire(
-        self,
-        sleep: float | None = None,
-        blocking: bool | None = None,
-        blocking_timeout: Ttl = None,
-        token: str | bytes | None = None,
-    ) -> bool:
-        return drive(self._acquire(self._blocking_mode, sleep, blocking, blocking_timeout, token))
-
-    def release(self) -> None:
-        drive(self._release(self._blocking_mode))
-
-    def force_release(self) -> None:
-        """Free the lock, whoever holds it."""
-        drive(self._force_release(self._blocking_mode))
-
-    def extend(self, additional_time: Ttl, replace_ttl: bool = False) -> Literal[True]:
-        return drive(self._extend(self._blocking_mode, additional_time, replace_ttl))
-
-    def reacquire(self) -> Literal[True]:
-        return drive(self._extend(self._blocking_mode, self.timeout, replace=True))
-
-    def do_release(self, expected_token: str | bytes) -> None:
-        token = expected_token.encode() if isinstance(expected_token, str) else expected_token
-        drive(self._release(self._blocking_mode, token))
-
-    def locked(self) -> bool:
-        return drive(self._holder(self._blocking_mode)) is not None
-
-    def owned(self) -> bool:
-        return drive(self._owned(self._blocking_mode))
-
-    def __enter__(self) -> Self:
-        drive(self._insist(self._blocking_mode))
-        return self
-
-    def __exit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc_value: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        drive(self._exit(self._blocking_mode, exc_value))
-
-
-class AsyncLock(BaseLock):
-    """The methods of `Lock`, awaited."""
-
-    async def _mode(self) -> Mode:
-        return await self._named(self._runtime.awaiting)
-
-    @overload
-    async def get(self) -> bool: ...
-    @overload
-    async def get(self, callback: Callable[[], Awaitable[T]]) -> T | Literal[False]: ...
-    @overload
-    async def get(self, callback: Callable[[], T]) -> T | Literal[False]: ...
-    async def get(self, callback: Callable[[], Any] | None = None) -> Any:
-        return await self._get(await self._mode(), callback)
-
-    @overload
-    async def block(self, seconds: Ttl) -> Literal[True]: ...
-    @overload
-    async def block(self, seconds: Ttl, callback: Callable[[], Awaitable[T]]) -> T: ...
-    @overload
-    async def block(self, seconds: Ttl, callback: Callable[[], T]) -> T: ...
-    async def block(self, seconds: Ttl, callback: Callable[[], Any] | None = None) -> Any:
-        return await self._block(await self._mode(), seconds, callback)
-
-    async def acquire(
-        self,
-        sleep: float | None = None,
-        blocking: bool | None = None,
-        blocking_timeout: Ttl = None,
-        token: str | bytes | None = None,
-    ) -> bool:
-        return await self._acquire(await self._mode(), sleep, blocking, blocking_timeout, token)
-
-    async def release(self) -> None:
-        await self._release(await self._mode())
-
-    async def force_release(self) -> None:
-        await self._force_release(await self._mode())
-
-    async def extend(self, additional_time: Ttl, replace_ttl: bool = False) -> Literal[True]:
-        return await self._extend(await self._mode(), additional_time, replace_ttl)
-
-    async def reacquire(self) -> Literal[True]:
-        return await self._extend(await self._mode(), self.timeout, replace=True)
-
-    async def locked(self) -> bool:
-        return await self._holder(await self._mode()) is not None
-
-    async def owned(self) -> bool:
-        return await self._owned(await self._mode())
-
-    async def __aenter__(self) -> Self:
-        await self._insist(await self._mode())
-        return self
-
-    async def __aexit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc_value: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        await self._exit(await self._mode(), exc_value)
