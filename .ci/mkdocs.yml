@@ -1,0 +1,37 @@
+site_name: django-stampede
+docs_dir: ../docs
+site_dir: ../site
+use_directory_urls: false
+theme:
+  name: mkdocs
+  highlightjs: false
+markdown_extensions:
+  - codehilite:
+      noclasses: true
+      guess_lang: false
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Start: index.md
+  - Guides:
+      - choosing.md
+      - values.md
+      - locks.md
+      - pages.md
+      - fragments.md
+      - warming.md
+      - invalidation.md
+      - testing.md
+  - Production:
+      - guarantees.md
+      - operations.md
+      - monitoring.md
+      - performance.md
+  - Coming from:
+      - django-redis.md
+      - equivalents.md
+  - Reference:
+      - reference.md
+      - stored-format.md
+      - architecture.md
