@@ -4,12 +4,13 @@ from django.core.cache import DEFAULT_CACHE_ALIAS, caches
 from django.core.cache.backends.dummy import DummyCache
 from django.core.exceptions import ImproperlyConfigured
 
+from django_stampede.backends.entries import EntryMethods
 from django_stampede.backends.locking import LockMethods
 from django_stampede.backends.standard import StandardMethods
 from django_stampede.backends.values import ValueMethods
 
 
-class StampedeBackend(ValueMethods, LockMethods, StandardMethods):
+class StampedeBackend(ValueMethods, EntryMethods, LockMethods, StandardMethods):
     """The whole API, whatever the store."""
 
 

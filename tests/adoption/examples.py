@@ -12,8 +12,10 @@ import unittest
 from pathlib import Path
 
 import django
+from django.apps import apps
 from django.conf import settings
 from django.core.management import call_command
+from django.db.transaction import non_atomic_requests
 from django.template import engines
 from django.test import Client, RequestFactory, override_settings
 from django.urls import clear_url_caches, get_resolver, path
@@ -51,7 +53,7 @@ def run_python(source, names):
 
 
 def request_view(view, name, arguments):
-    get_resolver().url_patterns.append(path(f"{name}/", view, arguments))
+    get_resolver().url_patterns.append(path(f"{name}/", non_atomic_requests(view), arguments))
     clear_url_caches()
     first, second = Client().get(f"/{name}/"), Client().get(f"/{name}/")
     assert (first.status_code, first.content) == (200, second.content)
@@ -65,8 +67,8 @@ def run_session(source, names):
 
 def render_template(source, names):
     request = RequestFactory().get("/")
-    request.user = django.apps.apps.get_model("auth.User").objects.get()
-    context = {"product": sys.modules["shop.models"].Product.objects.first()}
+    request.user = apps.get_model("auth.User").objects.get()
+    context = {"product": apps.get_model("shop.Product").objects.first()}
     assert engines["django"].from_string(source).render(context, request).strip()
 
 

@@ -43,7 +43,9 @@ def test_the_examples_run(page, stocked_database, start_server, tmp_path):
 
 
 def test_the_warming_commands_parse():
-    commands = re.findall(r"^python manage.py warm_cache(.*)", (DOCS / "warming.md").read_text(), re.M)
+    commands = re.findall(
+        r"^python manage.py warm_cache(.*)", (DOCS / "warming.md").read_text(), re.M
+    )
     parser = Command().create_parser("manage.py", "warm_cache")
     assert commands and all(parser.parse_args(shlex.split(flags)) for flags in commands)
 
