@@ -1,5 +1,6 @@
 import _thread
 import collections
+import signal
 import threading
 import time
 from functools import partial
@@ -163,10 +164,19 @@ def test_a_warmer_is_streamed(warm):
     assert running.result()["warmed"] == 200
 
 
-def test_ctrl_c_frees_the_leases_and_prints_the_summary(cache, run_command):
+@pytest.fixture
+def foreground():
+    # A shell starts background jobs with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=["ctrl_c", "sigterm"])
+def test_a_signal_frees_the_leases_and_prints_the_summary(cache, run_command, foreground, sent):
     hung = Loader(held=True)
     register({"quick": Loader(), "hung": hung, "unreached": never})
-    spawn(lambda: (hung.wait_until_running(), _thread.interrupt_main()))
+    spawn(lambda: (hung.wait_until_running(), _thread.interrupt_main(sent)))
     output, status = run_command("--concurrency=1")
     assert (status, output.startswith("Interrupted. Warmed 1")) == (130, True)
     assert not cache.inspect("hung").rebuilding
