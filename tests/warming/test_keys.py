@@ -1,5 +1,6 @@
 import _thread
 import collections
+import io
 import signal
 import threading
 import time
@@ -8,6 +9,7 @@ from functools import partial
 import pytest
 from django.contrib.auth.models import User
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
 
 from django_stampede import warmer
 from tests.support.callers import Loader, eventually, never, spawn
@@ -189,6 +191,19 @@ def test_the_summary_keeps_keys_as_text(run_command):
     assert (status, "\x1b" in output) == (1, False)
     for part in ("Warmed 1, skipped 0, failed 1", "Slowest:", r"\x1b[2J\nforged: KeyError", "# 1"):
         assert part in output
+
+
+@pytest.mark.parametrize("flag", ["--verbosity=1", "--verbosity=2", "--dry-run", "--list"])
+@pytest.mark.parametrize(
+    ("encoding", "shown"),
+    [("ascii", r"caf\xe9\u8336"), ("cp1252", r"café\u8336"), ("utf-8", "café茶")],
+)
+def test_what_the_output_cannot_encode_is_escaped(cache, flag, encoding, shown):
+    register({"café茶": Loader()}, name="café茶")
+    out = io.TextIOWrapper(io.BytesIO(), encoding)
+    call_command("warm_cache", flag, stdout=out)
+    out.seek(0)
+    assert shown in out.read()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.core.management.base import BaseCommand, CommandError, CommandParser, OutputWrapper
 from django.utils import translation
 from tqdm import tqdm
 
@@ -78,7 +78,7 @@ class Command(BaseCommand):
         if given["json"]:
             self.stdout.write(json.dumps(report.as_data()))
         elif given["verbosity"] or report.counts["failed"] or report.interrupted:
-            (self.stdout if given["verbosity"] else self.stderr).write("\n".join(report.lines()))
+            _write(self.stdout if given["verbosity"] else self.stderr, "\n".join(report.lines()))
         if report.interrupted:
             raise CommandError("Interrupted.", returncode=INTERRUPTED)
         if failed := report.counts["failed"]:
@@ -94,10 +94,10 @@ class Command(BaseCommand):
                 progress.update()
                 if verbosity > 1 or (verbosity and result.outcome == "due"):
                     progress.clear()
-                    self.stdout.write(f"{result.outcome:8}{printable(result.target)}")
+                    _write(self.stdout, f"{result.outcome:8}{printable(result.target)}")
                 if verbosity > 2 and result.error:
                     lines = "".join(traceback.format_exception(result.error)).splitlines()
-                    self.stdout.write("\n".join(map(printable, lines)))
+                    _write(self.stdout, "\n".join(map(printable, lines)))
 
             try:
                 with _sigterm_as_interrupt():
@@ -121,12 +121,18 @@ class Command(BaseCommand):
             return
         for row in rows:
             line = "{name}  ttl={ttl}  cache={cache}  {description}".format_map(row)
-            self.stdout.write(printable(line.rstrip()))
+            _write(self.stdout, printable(line.rstrip()))
         if not rows:
             self.stdout.write(_NO_WARMERS)
 
 
 _NO_WARMERS = "There are no warmers. Write one with @warmer in an app's warmers.py."
+
+
+def _write(out: OutputWrapper, text: str) -> None:
+    """A key that the terminal cannot show must not end the run."""
+    encoding = getattr(out, "encoding", None) or "utf-8"
+    out.write(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _options(given: Mapping[str, Any]) -> Options:
