@@ -16,7 +16,8 @@ MAGIC = b"\xf5Stp"
 # Stamp, stored-at, fresh-until, flags, tag count; then the footer that all versions share:
 # trailer length, version, checksum, magic. stores/lua/prelude.lua knows these offsets too.
 _TAIL = struct.Struct(">8sddBHIBI4s")
-_FOOTER = struct.Struct(">IBI4s")
+_FOOTER = struct.Struct(">IBI4x")
+_TIMES_AND_FLAGS = struct.Struct(">8xddBH")  # the part of the tail before the footer
 _UNCHECKED = 8  # the checksum and the magic
 GENERATION_SIZE = 32  # a hard and a soft token
 HARD = slice(0, 16)
@@ -51,7 +52,7 @@ class Entry:
     def _read_trailer(self, raw: bytes) -> bool:
         if len(raw) < _FOOTER.size:
             return False
-        length, version, checksum, _ = _FOOTER.unpack_from(raw, -_FOOTER.size)
+        length, version, checksum = _FOOTER.unpack_from(raw, -_FOOTER.size)
         self.size = size = len(raw) - length
         # Seeded with the payload's size, so a trailer copied into another value does not pass.
         if size < 0 or crc32(raw[size:-_UNCHECKED], size) != checksum:
@@ -59,7 +60,7 @@ class Entry:
         if version != VERSION or length < _TAIL.size:
             self.dead = True
             return False
-        _, self.stored_at, self.fresh_until, self.flags, count, _, _, _, _ = _TAIL.unpack_from(
+        self.stored_at, self.fresh_until, self.flags, count = _TIMES_AND_FLAGS.unpack_from(
             raw, -_TAIL.size
         )
         if count:

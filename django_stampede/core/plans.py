@@ -15,6 +15,7 @@ from django_stampede.core.tags import parse_tags
 
 class Unset(Enum):
     UNSET = "unset"
+    __hash__ = object.__hash__  # Enum's own runs in Python, several times on each hit
 
     def __repr__(self) -> str:
         return "..."
