@@ -132,7 +132,9 @@ def test_async_warmers_and_callbacks_and_uncommitted_rows(cache, warm):
     assert cache.get_many(["async", "sync"]) == {"async": 1}
 
 
-def test_concurrency_and_rate_are_limits(warm):
+def test_concurrency_and_rate_are_limits(warm, monkeypatch):
+    # The last to reach the barrier returns at once. A batch would then leave it a thread short.
+    monkeypatch.setattr("django_stampede.warming.keys.TRIVIAL", 0)
     inside, peaks, starts, all_three = [], [], [], threading.Barrier(3, timeout=20)
 
     def load():
