@@ -1,13 +1,13 @@
 """Where a tag's output is going. Django tells a tag nothing about that, but the call stack does."""
 
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 
 from django.template import Context, Node
 from django.template.defaulttags import FilterNode, IfChangedNode
 from django.templatetags.cache import CacheNode
 
 from django_stampede import compat
+from django_stampede.pages.frames import frames
 from django_stampede.pages.holes.scope import root_of
 
 # By name and not by code, as Sentry and others wrap these functions.
@@ -29,27 +29,20 @@ class UnderFilter(Exception):
     """The output would go straight there, but for the named tag, which works on it."""
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = compat.current_frame(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 def render_fragment(render: Callable[[], str]) -> str:
     """Its frame shows where a fragment begins."""
     return render()
 
 
 def is_in_djangos_cache_tag() -> bool:
-    return any(frame.f_code is _CACHE for frame in _frames())
+    return any(frame.f_code is _CACHE for _, frame in frames())
 
 
 def goes_straight(context: Context, *, into_fragment: bool) -> bool:
     """Whether the output goes into the nearest fragment, or else into a response."""
     steps: list[tuple[str, str]] = []
     outermost_node, works_on_it = None, ""
-    for frame in _frames():
+    for module, frame in frames():
         code = frame.f_code
         if code is _NODE:
             outermost_node = frame
@@ -57,7 +50,7 @@ def goes_straight(context: Context, *, into_fragment: bool) -> bool:
             works_on_it = "filter"
         elif code is _IF_CHANGED and compat.compares_output(frame.f_locals["self"]):
             works_on_it = "ifchanged"
-        if (step := (frame.f_globals.get("__name__", ""), code.co_qualname)) in _STEPS:
+        if (step := (module, code.co_qualname)) in _STEPS:
             steps.append(step)
         if code is render_fragment.__code__ or len(steps) == len(_INTO_A_RESPONSE[0]):
             break

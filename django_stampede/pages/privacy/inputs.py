@@ -97,7 +97,7 @@ class _WatchedHeaders(HttpHeaders):
         return True
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, str]]]:
-        return HttpHeaders, ({meta_name(name): value for name, value in self.items()},)
+        return HttpHeaders, (as_meta(self),)
 
     def __iter__(self) -> Iterator[str]:
         self._note(EVERY)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import NamedTuple
 
 from django.template import Node, context_processors
 
-from django_stampede import compat
+from django_stampede.pages.frames import frames
 from django_stampede.pages.privacy.attributes import Attribute
 
 # In place of a name, where a whole mapping was read.
@@ -43,17 +42,10 @@ class Reads:
     written: set[str] = field(default_factory=set)
 
 
-def _frames() -> Iterator[tuple[str, FrameType]]:
-    frame: FrameType | None = compat.current_frame(1)
-    while frame:
-        yield frame.f_globals.get("__name__", ""), frame
-        frame = frame.f_back
-
-
 def reading_line() -> str | None:
     """The line of a template or a file that is reading now. None if the read does not count."""
     line = ""
-    for module, frame in _frames():
+    for module, frame in frames():
         code = frame.f_code
         if (module, code.co_name) in _NOT_FOR_THE_PAGE or code is context_processors.debug.__code__:
             return None
@@ -68,7 +60,7 @@ def reading_line() -> str | None:
 
 def objects_being_memoized() -> Iterator[object]:
     """The lazy objects, and the owners of cached properties, that are being evaluated now."""
-    for module, frame in _frames():
+    for module, frame in frames():
         if module in ("django.utils.functional", "functools"):
             local = frame.f_locals
             if (owner := local.get("instance", local.get("self"))) is not None:
