@@ -6,7 +6,7 @@ from django.http import HttpRequest
 
 from django_stampede.pages import status
 from django_stampede.pages.config import Policy, site_settings
-from django_stampede.pages.flags import DECORATED
+from django_stampede.pages.flags import DECORATED, STATUS
 from django_stampede.pages.outcome import Bypassed
 from django_stampede.pages.pausing import PAUSED, interrupt, pause, resume
 from django_stampede.pages.privacy.rules import authenticators_of, has_unknown_authenticator
@@ -81,5 +81,7 @@ class FlexibleCacheMiddleware:
             if reported and hasattr(request, DECORATED):  # by a decorator that could not be seen
                 response[status.HEADER] = reported
         elif status.CACHE_NAME not in (reported or ""):
-            status.report(request, response, Bypassed("no-view").cache_status())
+            # A decorated view that raised left no response to report on.
+            unreported = Bypassed("status" if hasattr(request, DECORATED) else "no-view")
+            status.report(request, response, getattr(request, STATUS, unreported.cache_status()))
         return response
