@@ -44,11 +44,19 @@ class Departure:
     """One render, from its first judgement to its last."""
 
     def __init__(
-        self, visit: Visit, render: Render, slot: Slot, draft_of: Callable[[Judgement], Draft]
+        self,
+        visit: Visit,
+        render: Render,
+        slot: Slot,
+        draft_of: Callable[[Judgement], Draft],
+        is_explained: bool = False,
     ) -> None:
-        self._visit, self._render, self._slot, self._draft_of = visit, render, slot, draft_of
+        """A render that is only being explained teaches this process nothing."""
+        self._is_explained = is_explained
+        self._visit, self.render, self._slot, self._draft_of = visit, render, slot, draft_of
         self._experience = outer.experience_of(visit.view_name)
         self._foreseen = Additions(self._experience.vary)
+        self.added = self._foreseen  # by outer layers, as far as is known
         self.judgement = render.judge(self._foreseen)
         self.entry: Entry | None = None  # what was built from the judgement
         self.on_refusal: Callable[[HttpResponseBase | None, str], object] | None = None
@@ -74,8 +82,8 @@ class Departure:
     def hand_over(self, response: HttpResponseBase) -> None:
         """The cache is done with the response. What changes from here on is the outer layers'."""
         if self._callbacks is not None and not self._left.is_set:
-            self._handover = Handover(response, self._render.reads)
-            if self._render.reads.written:
+            self._handover = Handover(response, self.render.reads)
+            if self.render.reads.written:
                 watch = self._watching.enter_context(InputWatch(self._visit.request))
                 self._read_later = watch.reads
 
@@ -98,20 +106,21 @@ class Departure:
     def _judge_again(self, response: HttpResponseBase | None) -> Judgement:
         if not (self._handover and response and response.status_code in _STATUSES_OF_THE_PAGE):
             return self._unseen()
-        render, view = self._render, self._visit.view_name
+        render, view = self.render, self._visit.view_name
         was_told = not render.reads.written.isdisjoint(self._read_later.attributes)
         added = self._handover.additions(response, was_told=was_told)
-        added = added._replace(vary=added.vary | self._foreseen.vary)
+        self.added = added = added._replace(vary=added.vary | self._foreseen.vary)
         judgement = render.judge(added)
-        outer.learn(view, added, was_shared=isinstance(judgement.record, Page))
-        render.advise(view, self._visit.page_key, added)
+        if not self._is_explained:
+            outer.learn(view, added, was_shared=isinstance(judgement.record, Page))
+            render.advise(view, self._visit.page_key, added)
         return judgement
 
     def _unseen(self) -> Judgement:
         """Outer layers have least to go on where a request has no cookies or credentials."""
         known = (name for name in self._slot.vary if name[0] != ATTRIBUTE)
-        judgement = self._render.judge(Additions(self._foreseen.vary.union(known)))
-        is_plain = not (self._render.request.COOKIES or self._visit.visitor.has_credentials)
+        judgement = self.render.judge(Additions(self._foreseen.vary.union(known)))
+        is_plain = not (self.render.request.COOKIES or self._visit.visitor.has_credentials)
         if isinstance(judgement.record, Page) and (self._experience.has_refused or not is_plain):
             return judgement._replace(record=None, reasons=("not-stored",))
         return judgement
@@ -136,7 +145,7 @@ class Departure:
         if is_same_request or (executor.blocks and self._thread == threading.get_ident()):
             # The response cannot leave while she waits. So it is under Django's AsyncClient, where
             # all requests share one thread.
-            is_twin = _as_sent(visit.request) == _as_sent(self._render.request)
+            is_twin = _as_sent(visit.request) == _as_sent(self.render.request)
             is_hers = is_twin and not self._experience.has_refused
             return (record, entry) if is_hers and record is not None else None
         if not await executor.wait(self._left, visit.options.wait):

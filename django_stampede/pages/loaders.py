@@ -19,6 +19,7 @@ from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED
 from django_stampede.pages import handler
 from django_stampede.pages.config import site_settings
 from django_stampede.pages.departure import Departure
+from django_stampede.pages.explainer import OnRead
 from django_stampede.pages.holes.page import SharedRender, leave_empty
 from django_stampede.pages.privacy.dependence import Dependence
 from django_stampede.pages.privacy.outer import Additions
@@ -104,12 +105,21 @@ class _PageLoader(Loader):
 class RenderLoader(_PageLoader):
     """Renders the visitor's own request. Its `result` belongs to that request alone."""
 
-    def __init__(self, visit: Visit, slot: Slot, old: Record | None, options: Options) -> None:
+    def __init__(
+        self,
+        visit: Visit,
+        slot: Slot,
+        old: Record | None,
+        options: Options,
+        on_read: OnRead | None = None,
+    ) -> None:
+        """With `on_read`, the render is only being explained."""
         super().__init__(visit, slot, old, options)
+        self._is_explained = on_read is not None
         self._visit, self._slot = visit, slot
         self.result: HttpResponseBase | Exception | None = None
         self.reason = "status"  # why it cannot be shared
-        self.watch = Watch(visit.request, visit.policy.inside_view)
+        self.watch = Watch(visit.request, visit.policy.inside_view, on_read)
         self.shared = SharedRender(visit.request)
         self.departure: Departure | None = None
         self._old, self._is_trial = old, is_trial(visit, slot)
@@ -143,7 +153,7 @@ class RenderLoader(_PageLoader):
             render.reasons.append(preview)
         if render.dependence(Additions()) != Dependence():
             render.keyed = await visit.read_by_vary_on()
-        self.departure = Departure(visit, render, self._slot, self.draft_of)
+        self.departure = Departure(visit, render, self._slot, self.draft_of, self._is_explained)
         judgement = self.departure.judgement
         self.reason = judgement.reasons[0] if judgement.reasons else ""
         return judgement

@@ -5,6 +5,7 @@ import io
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -153,9 +154,12 @@ def environ_like(request: HttpRequest, vary: Iterable[str]) -> dict[str, Any]:
 
 
 def replay(
-    environ: Mapping[str, Any], purpose: Refill | Warming, read: Callable[[HttpResponseBase], T]
+    environ: Mapping[str, Any],
+    purpose: Refill | Warming,
+    read: Callable[[HttpResponseBase], T],
+    around: Callable[[HttpRequest], AbstractContextManager[object]] = nullcontext,
 ) -> T:
-    """What `read` makes of the response."""
+    """What `read` makes of the response. `around` is entered while the request is answered."""
 
     def send() -> T:
         request = WSGIRequest({**environ, "wsgi.input": io.BytesIO()})
@@ -165,7 +169,8 @@ def replay(
         if isinstance(purpose, Refill):
             enclosing_builds.set(purpose.builds)
         set_script_prefix(request.META["SCRIPT_NAME"] or "/")
-        response = _handler().get_response(request)
+        with around(request):
+            response = _handler().get_response(request)
         try:
             return read(response)
         finally:

@@ -13,6 +13,7 @@ from django_stampede.core.uncached import NoPermit, run_under_cap
 from django_stampede.pages import downstream, status
 from django_stampede.pages.config import Policy, site_settings
 from django_stampede.pages.engine import outcome_of, withdraw
+from django_stampede.pages.explainer import current_explainer
 from django_stampede.pages.flags import REPLAY, STATUS
 from django_stampede.pages.holes.page import check_uncached, fill, leave_empty
 from django_stampede.pages.holes.stored import Outdated
@@ -32,12 +33,16 @@ async def serve(
     if (backend := get_cache_unless_dummy(policy.cache or site_settings().cache)) is None:
         return await respond(request, view.render, Bypassed("dummy-cache"))
     if reason := refusal or reason_to_bypass(request):
-        return await respond(request, view.render, Bypassed(reason))
+        explainer = current_explainer.get()
+        if not (explainer and explainer.renders_despite(request, reason)):
+            return await respond(request, view.render, Bypassed(reason))
     visit = await prepare(backend.handle(is_async), request, policy, view)
     if isinstance(visit, Bypassed):
         return await respond(request, view.render, visit)
     if isinstance(visit.purpose, Refill):  # its sender holds the lease, and reads no response
         return await render_for_refill(visit, visit.purpose)
+    if visit.purpose and (explainer := current_explainer.get()):
+        return await respond(request, view.render, await explainer.outcome_of(visit), visit)
     if visit.purpose and visit.purpose.on_arrival:
         await visit.handle.executor.call(
             partial(visit.purpose.on_arrival, visit.handle, visit.address)

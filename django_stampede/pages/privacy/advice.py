@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from django.core.signals import setting_changed
 
 from django_stampede.pages.config import header_name, site_settings
+from django_stampede.pages.explainer import current_explainer
 from django_stampede.pages.privacy.dependence import Dependence
 from django_stampede.pages.privacy.outer import Additions
 from django_stampede.pages.privacy.reads import EVERY
@@ -27,7 +28,7 @@ setting_changed.connect(_forget)
 
 
 def warn_once(subject: str, about: str, message: str) -> None:
-    if not _warned.get(key := f"{subject} {about}"):
+    if not (_warned.get(key := f"{subject} {about}") or current_explainer.get()):
         _warned.put(key, True)
         logger.warning("%s %s", subject, message)
 
@@ -83,6 +84,6 @@ def about_additions(view: str, added: Additions) -> None:
     for name in map(str.title, added.vary):
         message = f"has a page for each {name!r}, because {layer} added it to Vary."
         warn_once(subject, name, f"{message} {_if_unchanged(name, 'IGNORE_HEADERS')}")
-    for reason, what in added.refusals:
-        message = f"was not cached, because {layer} added {what} to its response."
-        warn_once(subject, reason, f"{message} If that is meant, @cache_exempt says so.")
+    for refusal in added.refusals:
+        message = f"was not cached, because {layer} added {refusal} to its response."
+        warn_once(subject, refusal.reason, f"{message} If that is meant, @cache_exempt says so.")

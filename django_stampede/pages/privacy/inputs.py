@@ -10,6 +10,7 @@ from django.http.request import HttpHeaders
 
 from django_stampede import compat
 from django_stampede.pages.config import meta_name
+from django_stampede.pages.explainer import OnRead
 from django_stampede.pages.flags import INPUT_WATCH, PREFIXES
 from django_stampede.pages.privacy.attributes import SCOPE, Attribute, describe, is_covered
 from django_stampede.pages.privacy.headers import as_meta
@@ -151,9 +152,10 @@ class InputWatch:
         request: HttpRequest,
         locate: Callable[[], str | None] = reading_line,
         hidden: Collection[str] = (),
+        on_read: OnRead | None = None,
     ) -> None:
         """`hidden` are the META keys of headers that the request must seem to lack."""
-        self._locate, self._hidden = locate, hidden
+        self._locate, self._hidden, self._on_read = locate, hidden, on_read
         self.reads = Reads()
         self._request, self._attributes = request, vars(request)
         self._class: type = type(request)
@@ -163,10 +165,10 @@ class InputWatch:
         self._used: set[int | str] = set()
 
     def __enter__(self) -> Self:
-        request, attributes, reads = self._request, self._attributes, self.reads
+        request, attributes = self._request, self._attributes
         self._stand_ins = {
             "META": _WatchedDict(request.META, self._note_meta),
-            "COOKIES": _WatchedDict(request.COOKIES, reads.cookies.add),
+            "COOKIES": _WatchedDict(request.COOKIES, self._note_cookie),
         }
         if attributes.get("environ") is request.META:
             self._stand_ins["environ"] = self._stand_ins["META"]
@@ -215,7 +217,14 @@ class InputWatch:
         self._memos.update(map(id, objects_being_memoized()))
         return self._logged, "a logging filter or handler"
 
+    def _note_cookie(self, name: str) -> None:
+        self.reads.cookies.add(name)
+        if self._on_read:
+            self._on_read("cookie", name)
+
     def _note_meta(self, key: str) -> None:
+        if self._on_read and self._locate():
+            self._on_read("meta", key)
         if key not in self.reads.meta:
             reads, line = self._reader()
             reads.meta.setdefault(key, line)
@@ -233,6 +242,8 @@ class InputWatch:
             self._memos.add(name)
 
     def note_attribute(self, name: str) -> None:
+        if self._on_read and self._locate():
+            self._on_read("attribute", name)
         if name in self._used:
             return
         reads, line = self._reader()

@@ -21,11 +21,23 @@ def header_list(response: HttpResponseBase, name: str) -> list[str]:
     return sorted(set(filter(None, items)))
 
 
+class Refusal(NamedTuple):
+    """An addition that keeps the page from being shared."""
+
+    reason: str  # a `detail`
+    cookie: str = ""
+
+    def __str__(self) -> str:
+        if self.cookie:
+            return f"the cookie {self.cookie!r}"
+        return "Vary: *" if self.reason == "vary" else f"Cache-Control: {self.reason}"
+
+
 class Additions(NamedTuple):
     """Those that bear on who may share the page."""
 
     vary: frozenset[str] = frozenset()
-    refusals: tuple[tuple[str, str], ...] = ()  # each a `detail`, and what was added
+    refusals: tuple[Refusal, ...] = ()
 
 
 class Handover:
@@ -42,12 +54,12 @@ class Handover:
         ignored = site_settings().ignore_headers
         vary = set(header_list(left, "Vary")).difference(self._vary, _COVERED_VARY)
         gained = set(header_list(left, "Cache-Control")).difference(self._directives)
-        refusals = [(d, f"Cache-Control: {d}") for d in sorted(gained & {"private", "no-store"})]
+        refusals = [Refusal(directive) for directive in sorted(gained & {"private", "no-store"})]
         if "*" in vary:
-            refusals.append(("vary", "Vary: *"))
+            refusals.append(Refusal("vary"))
         for name, value in _cookies_set(left, self._cookies).items():
             if was_told or value in self._texts or not self._asked.isdisjoint((name, EVERY)):
-                refusals.append(("set-cookie", f"the cookie {name!r}"))
+                refusals.append(Refusal("set-cookie", name))
         kept = frozenset(name for name in vary - {"*"} if meta_name(name) not in ignored)
         return Additions(kept, tuple(refusals))
 

@@ -137,15 +137,19 @@ class Render:
             not shows_messages,
         )
 
+    def reasons_for_all(self, found: Dependence, added: Additions) -> tuple[str, ...]:
+        """Those that keep the page from being stored, whoever its visitor is."""
+        reasons = (*self.reasons, *found.reasons, *(refusal.reason for refusal in added.refusals))
+        has_objects = found.objects and self.shared.expects_holes
+        return (*reasons, "request-attribute") if has_objects else reasons
+
     def judge(self, added: Additions) -> Judgement:
         """`added` is what outer layers have added to the response, or are expected to."""
         visitor, status = self.visitor, self.status
         if status >= 500 or status in _PASSING_STATUSES:
             return Judgement(None, ("status",), status)
         found = self.dependence(added)
-        reasons = (*self.reasons, *found.reasons, *(reason for reason, _ in added.refusals))
-        if found.objects and self.shared.expects_holes:
-            reasons += ("request-attribute",)
+        reasons = self.reasons_for_all(found, added)
         if self.watch.logged_in_by_view and visitor.user is None and not visitor.has_credentials:
             return Judgement(None, reasons, status)  # by a means that cannot be seen beforehand
         if not _PREVIEWS.isdisjoint(reasons):

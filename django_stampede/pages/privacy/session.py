@@ -12,9 +12,11 @@ _BY_KEY_ASYNC = frozenset({"aget", "ahas_key", "apop"})
 
 
 class WatchedSession(SimpleLazyObject):  # type: ignore[type-arg]
-    """Adds such keys to `lacked`. For any other use it calls `consult`, which gives the session."""
+    """Calls `lacked` with such keys. For any other use it calls `consult` for the session."""
 
-    def __init__(self, session: object, consult: Callable[[], object], lacked: set[str]) -> None:
+    def __init__(
+        self, session: object, consult: Callable[[], object], lacked: Callable[[str], None]
+    ) -> None:
         super().__init__(consult)
         vars(self).update(_watched=session, _consult=consult, _lacked=lacked)
 
@@ -63,4 +65,4 @@ class WatchedSession(SimpleLazyObject):  # type: ignore[type-arg]
         if is_there or key == SESSION_KEY or not isinstance(key, str):
             self._consult()
         else:
-            self._lacked.add("".join(key))
+            self._lacked("".join(key))

@@ -14,6 +14,7 @@ from django.utils.functional import SimpleLazyObject
 
 from django_stampede.compat import CSRF_USED, MESSAGES, is_unevaluated, message_storage, used_nonce
 from django_stampede.pages.config import site_settings
+from django_stampede.pages.explainer import OnRead
 from django_stampede.pages.flags import DECORATED, WATCHED
 from django_stampede.pages.privacy.inputs import InputWatch
 from django_stampede.pages.privacy.session import WatchedSession
@@ -26,10 +27,12 @@ CONDITIONS = (
 class Watch:
     """Wraps one render. Meanwhile the request is a plain GET, so that a whole page comes of it."""
 
-    def __init__(self, request: HttpRequest, inside_view: bool) -> None:
-        self.request = request
+    def __init__(
+        self, request: HttpRequest, inside_view: bool, on_read: OnRead | None = None
+    ) -> None:
+        self.request, self._on_read = request, on_read
         self._inside_view = inside_view
-        self._inputs = InputWatch(request, hidden=CONDITIONS)
+        self._inputs = InputWatch(request, hidden=CONDITIONS, on_read=on_read)
         self.reads = self._inputs.reads
         self.consulted_visitor = False
         self.used_csrf = False
@@ -86,7 +89,12 @@ class Watch:
     def _session_stand_in(self, session: object) -> object:
         if not (site_settings().auto_holes and issubclass(type(session), SessionBase)):
             return self._stand_in(session)
-        return WatchedSession(session, partial(self._consult, session), self.session_keys_lacked)
+        return WatchedSession(session, partial(self._consult, session), self._note_lacked)
+
+    def _note_lacked(self, key: str) -> None:
+        self.session_keys_lacked.add(key)
+        if self._on_read:
+            self._on_read("session-key", key)
 
     def _read_messages(self, storage: object) -> object:
         self.may_have_read_messages = True
@@ -94,6 +102,8 @@ class Watch:
 
     def _consult(self, original: object) -> Any:
         self.consulted_visitor = True
+        if self._on_read:
+            self._on_read("visitor", "")
         return original
 
     def __exit__(self, *exc_info: object) -> None:
