@@ -99,6 +99,12 @@ def strings(value: object, name: str) -> tuple[str, ...]:
     return tuple(value)
 
 
+def flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
 def _positive(value: object, name: str) -> float:
     if (result := seconds(from_text(value), name)) < 0.001:
         raise ValueError(f"{name} must be above 0, not {value!r}.")
@@ -211,3 +217,4 @@ class Settings:
     max_concurrent_rebuilds: int | None = option(None, _count_or_none)
     local: LocalSettings | None = option(None, _local)
     track: TrackSettings | None = option(None, _track)
+    stats: bool = option(False, flag)

@@ -8,6 +8,7 @@ from django_stampede.backends.entries import EntryMethods
 from django_stampede.backends.locking import LockMethods
 from django_stampede.backends.standard import StandardMethods
 from django_stampede.backends.values import ValueMethods
+from django_stampede.core.handle import Runtime
 
 
 class StampedeBackend(ValueMethods, EntryMethods, LockMethods, StandardMethods):
@@ -24,6 +25,12 @@ def get_cache(alias: str = DEFAULT_CACHE_ALIAS) -> StampedeBackend:
             '"django_stampede.locmem.LocMemStampedeCache" where there is no Redis.'
         )
     return backend
+
+
+def runtime_of(alias: str) -> Runtime | None:
+    """None where there is no such cache, or it has another backend."""
+    backend = caches[alias] if alias in caches.settings else None
+    return backend.handle().runtime if isinstance(backend, StampedeBackend) else None
 
 
 def get_cache_unless_dummy(alias: str | None) -> StampedeBackend | None:

@@ -112,6 +112,8 @@ def _start_afresh(*, setting: str, **kwargs: object) -> None:
             _runtimes.pop(identity, None)
             if runtime.tracker:
                 runtime.tracker.shut_down()
+            if runtime.counter:
+                runtime.counter.close()
             runtime.disconnect()
             if runtime.backlog:
                 runtime.backlog.close()

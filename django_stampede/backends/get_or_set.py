@@ -62,6 +62,8 @@ async def _get_or_build(
 ) -> Any:
     ((key, name),) = loader.names.items()
     found, codec = await lookup(handle, key, name, loader.options, "primary"), handle.runtime.codec
+    if counter := handle.runtime.counter:
+        counter.count("values", "miss" if isinstance(found, Missing) else "hit", str(name))
     if not isinstance(found, Missing):  # Django's API knows no staleness
         return serve_hit(handle, name, Fresh(found.value, found.entry, found.began))
     if add:

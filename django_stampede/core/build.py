@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from django_stampede.core.dependencies import Dependencies, collecting, depend_on
 from django_stampede.core.drafts import Encoded, encode
+from django_stampede.core.entry import LAGGING
 from django_stampede.core.flights import Result
 from django_stampede.core.handle import Handle, Runtime
 from django_stampede.core.lease import Lease
@@ -176,6 +177,7 @@ class Build:
         except BaseException as error:
             await self._fail(error)
             raise
+        self._count(clock() - self._started)
         # A key that is left out is handed over as no bytes, which cannot say how old they are.
         if tracked.is_private or (tracked.head_start and len(encoded) < len(self.keys)):
             await self._release(Declined())
@@ -209,6 +211,17 @@ class Build:
             is_fenced = can_be_fenced and not is_written
             self.runtime.emit("fenced" if is_fenced else "rebuilt", loader.names[key], took)
         return answers
+
+    def _count(self, seconds: float) -> None:
+        loader, counter, tracker = self._loader, self.runtime.counter, self.runtime.tracker
+        if counter is None:
+            return
+        for key in self.keys:
+            old = self._lease.seen.get(key)
+            footprint = old.footprint if old and old.flags & LAGGING else None
+            tables = tracker.outdated_by(footprint) if tracker and footprint else ()
+            name = loader.counted_as or str(loader.names[key])
+            counter.count_build(loader.kind, name, seconds / len(self.keys), tables)
 
     def _encode(self, outcome: Any) -> dict[str, Encoded]:
         options, read, seen = self._loader.options, self._dependencies, self._lease.seen

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+from django_stampede.core.counts import Result
 from django_stampede.core.handle import Handle
 from django_stampede.core.loaders import BatchLoader, Loader, ValueLoader
 from django_stampede.core.lookup import Found, Fresh, Missing, Stale, lookup, lookup_many, serve_hit
@@ -22,6 +23,11 @@ async def fetch_value(
     if type(found) is Fresh or (
         type(found) is Stale and not wants_refresh(handle, key, found.entry, options)
     ):
+        if counter := handle.runtime.counter:
+            if type(found) is Fresh:
+                counter.count_value_hit(name)
+            else:
+                counter.count("values", "stale", str(name))
         return serve_hit(handle, name, found)  # without the cost of making a loader
     loader = ValueLoader(key, name, options, callback, fallback)
     return (await _resolve(handle, loader, {key: found}))[key]
@@ -37,9 +43,19 @@ async def fetch_batch(
     return {name: values[key] for key, name in by_key.items() if key in values}
 
 
+def result_of(found: Found, is_refreshed: bool) -> Result:
+    """For the statistics. A caller who waits for a refresh has gained nothing by the old value."""
+    if is_refreshed or isinstance(found, Missing):
+        return "miss"
+    return "stale" if type(found) is Stale else "hit"
+
+
 async def _resolve(handle: Handle, loader: Loader, found: Mapping[str, Found]) -> dict[str, Any]:
     stale = {key: hit.entry for key, hit in found.items() if isinstance(hit, Stale)}
     answers = await refresh(handle, loader, stale) if stale else {}
+    if counter := handle.runtime.counter:
+        for key, each in found.items():
+            counter.count("values", result_of(each, key in answers), str(loader.names[key]))
     values = {
         key: serve_hit(handle, loader.names[key], hit)
         for key, hit in found.items()

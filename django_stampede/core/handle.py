@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from django_stampede.conf import Settings
 from django_stampede.core.codec import Codec
+from django_stampede.core.counter import Counter
 from django_stampede.core.flights import Flights
 from django_stampede.core.options import TRY_ANYWAY, OnOutage, Options, make_options
 from django_stampede.core.store import Backlog, Store
@@ -60,6 +61,7 @@ class Runtime:
         self.fallback = Stores(fallback, fallback)  # for as long as the server is away
         self.backlog = backlog  # with ON_OUTAGE "memory"
         self.tracker: Tracker | None = None  # with TRACK
+        self.counter = Counter(self.stores.blocking) if settings.stats else None
         self.flights = Flights(settings.max_rebuild, self.wakeups)
         self.renewer = Renewer()
         self.scheduler = Scheduler(settings)
@@ -78,6 +80,8 @@ class Runtime:
             self.tracker.shut_down()
         if self.backlog:
             self.backlog.flush()
+        if self.counter:
+            self.counter.close()
 
 
 @dataclass(slots=True)

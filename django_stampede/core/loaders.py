@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from django_stampede.core.counts import Kind
 from django_stampede.core.entry import Entry
 from django_stampede.core.lifetimes import Lifetime
 from django_stampede.core.options import UNSET, Options
@@ -47,6 +48,9 @@ class Loader:
     computes_on_giving_up = False
     # False where a run on another thread finds its tenant by itself.
     needs_callers_context = True
+    # For the statistics: what it builds, and under which name if not the key's.
+    kind: Kind = "values"
+    counted_as = ""
 
     def __init__(self, names: Mapping[str, str], options: Options) -> None:
         self.names = names  # storage key to the key as the caller wrote it

@@ -12,6 +12,7 @@ from django_stampede.core.build import (
     refuse_recursion,
     running_builds,
 )
+from django_stampede.core.counter import is_traffic
 from django_stampede.core.dependencies import depend_on
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
@@ -112,6 +113,8 @@ async def _submit(handle: Handle, loader: Loader, due: Mapping[str, Entry], job:
 async def _refresh(
     handle: Handle, loader: Loader, stale: Mapping[str, Entry], *, in_background: bool
 ) -> dict[str, Answer]:
+    if in_background:
+        is_traffic.set(False)  # in the worker's own context
     runtime, won, options = handle.runtime, [], loader.options._replace(queues_last=in_background)
     lease = Lease(handle, options, permit_for(handle, options))
     # Nobody can follow these flights. They only show which thread the refresh needs.

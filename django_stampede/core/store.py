@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Literal, NamedTuple, Protocol
 
+from django_stampede.core.counts import CountStore
 from django_stampede.core.ledger import LedgerStore
 
 # Which recorded failures stop a claim: none, an `error_ttl`, or a refresh backoff too.
@@ -251,6 +252,14 @@ class Backlog(Protocol):
 
 
 class Store(
-    Health, ValueStore, LeaseStore, PermitStore, TagStore, LockStore, LedgerStore, Protocol
+    Health,
+    ValueStore,
+    LeaseStore,
+    PermitStore,
+    TagStore,
+    LockStore,
+    LedgerStore,
+    CountStore,
+    Protocol,
 ):
     """All of them, on one set of data."""

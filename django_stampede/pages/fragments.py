@@ -5,6 +5,7 @@ from functools import partial
 
 from django.template import Context
 
+from django_stampede.core.counts import Result
 from django_stampede.core.dependencies import depend_on
 from django_stampede.core.entry import SECOND_FORMAT
 from django_stampede.core.handle import Handle
@@ -34,6 +35,7 @@ def fragment_tag(name: str, vary_on: Sequence[object]) -> str:
 class _FragmentLoader(Loader):
     shares_errors = False
     computes_on_giving_up = True
+    kind = "fragments"
 
     def __init__(
         self,
@@ -75,21 +77,32 @@ async def serve_fragment(
     key = handle.make_key(f"{options.tags[0]}.{language}.{zone}", None, None)
     found = await lookup(handle, key, name, options)
     if type(found) is Fresh and type(found.value) is str:
+        if counter := handle.runtime.counter:
+            counter.count("fragments", "hit", name)
         return serve_hit(handle, name, found)  # type: ignore[no-any-return]
     loader = _FragmentLoader(key, name, options, partial(record, context, render), is_personal)
     value: object = HIT_FOR_MISS
     if isinstance(found, Stale) and (answers := await refresh(handle, loader, {key: found.entry})):
+        _count(handle, "miss", name)
         value = answers[key].value
     elif isinstance(found, Hit) and found.value is HIT_FOR_MISS:
+        _count(handle, "bypass", name)
         depend_on(handle.runtime, found.entry, stale=False)
     elif isinstance(found, Hit) and (text := _output_if_usable(found.value, context)) is not None:
+        _count(handle, "stale" if type(found) is Stale else "hit", name)
         serve_hit(handle, name, found)
         return text
     else:
+        _count(handle, "miss", name)
         value = (await rebuild(handle, loader, {key: found.entry}))[key].value
     if loader.output is not None:
         return output_of(loader.output, context)
     return render() if (text := _output_if_usable(value, context)) is None else text
+
+
+def _count(handle: Handle, result: Result, name: str) -> None:
+    if counter := handle.runtime.counter:
+        counter.count("fragments", result, name)
 
 
 def _output_if_usable(value: object, context: Context) -> str | None:

@@ -23,6 +23,7 @@ from django_stampede.core.store import (
 )
 from django_stampede.core.tags import new_generation
 from django_stampede.runtime.primitives import Wakeups, clock
+from django_stampede.stores.memory_counts import MemoryCounts
 from django_stampede.stores.memory_ledger import MemoryLedger
 from django_stampede.stores.memory_permits import MemoryPermits
 
@@ -83,7 +84,7 @@ class _Lease:
         return max(0.0, self.lapses - clock()) if self.owner else 0.0
 
 
-class MemoryStore(MemoryPermits, MemoryLedger):
+class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
     """It serves one process, whose callers share runs through flights, so it has no hand-offs."""
 
     has_outage = False
@@ -91,6 +92,7 @@ class MemoryStore(MemoryPermits, MemoryLedger):
     def __init__(self, max_entries: int, wakeups: Wakeups | None = None) -> None:
         MemoryPermits.__init__(self, wakeups or Wakeups())
         MemoryLedger.__init__(self)
+        MemoryCounts.__init__(self)
         self._values: Expiring[bytes] = Expiring(max_entries)
         self._leases: Expiring[_Lease] = Expiring(max_entries)
         # A missing generation is safe, so these need no expiry of their own: the bound will do.
@@ -263,6 +265,7 @@ class MemoryStore(MemoryPermits, MemoryLedger):
         with self._mutex:
             for table in (self._values, self._leases, self._tags, self._locks):
                 table.clear()
+        self._clear_counts()
         self.wakeups.wake_all()
 
     async def increment(self, key: str, delta: int, create: bool) -> int | None:

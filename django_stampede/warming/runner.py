@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from django_stampede.backends.base import abandon_leases
+from django_stampede.core.counter import is_traffic
 from django_stampede.core.options import UNSET, JitterArg
 from django_stampede.runtime.context import shared_transactions
 from django_stampede.runtime.primitives import Event, clock, start_thread
@@ -60,6 +61,7 @@ def run_tasks(tasks: Iterable[Task | Result], run: Run, record: Callable[[Result
                 unfinished -= 1
 
     def work() -> None:
+        is_traffic.set(False)
         with borrow(), suppress(Stopped):
             while (task := todo.get()) and not run.stop.is_set:
                 try:

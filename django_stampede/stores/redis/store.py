@@ -6,6 +6,7 @@ from typing import Any
 
 from django_stampede.core.tags import new_generation
 from django_stampede.stores.redis import scripts
+from django_stampede.stores.redis.counts import RedisCounts
 from django_stampede.stores.redis.ledger import RedisLedger
 from django_stampede.stores.redis.sender import Call, Sender, ms
 from django_stampede.stores.redis.values import RedisValues
@@ -60,5 +61,5 @@ class RedisLocks(Sender):
         return bool(await self._run(scripts.LOCK, [key], args))
 
 
-class RedisStore(RedisValues, RedisTags, RedisLocks, RedisLedger):
+class RedisStore(RedisValues, RedisTags, RedisLocks, RedisLedger, RedisCounts):
     pass

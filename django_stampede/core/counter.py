@@ -1,0 +1,182 @@
+"""Counting what one cache does in this process, and adding that to the store from a thread."""
+
+import logging
+import re
+import threading
+import time
+from collections import Counter as Tally
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from zlib import crc32
+
+from django_stampede.core.counts import (
+    HOUR,
+    SEPARATOR,
+    CountStore,
+    Kind,
+    Result,
+    Series,
+    Sheet,
+    add_to,
+)
+from django_stampede.runtime.executors import drive
+from django_stampede.runtime.primitives import Event, clock, start_thread
+
+logger = logging.getLogger("django_stampede")
+SEND_INTERVAL = 3.0
+WARNING_INTERVAL = 600.0
+# How many different things are told apart between two sends. The rest still count in the totals.
+MAX_DISTINCT = 5000
+VALUE_GROUPS = 1024
+_KEY_STEM = re.compile(r"[^:\d]{0,200}")
+
+# False in warming, replays and background refreshes, where no visitor is served.
+is_traffic: ContextVar[bool] = ContextVar("stampede.is_traffic", default=True)
+
+
+def _group(kind: Kind, name: str) -> str:
+    """What is taken to cost the same to build: a view, a fragment, or keys that start alike."""
+    if kind == "values" and (stem := _KEY_STEM.match(name)):
+        # Keys have no bound, and can name people.
+        name = str(crc32(stem[0].encode(errors="replace")) % VALUE_GROUPS)
+    return kind + SEPARATOR + name
+
+
+class _Batch:
+    """What was counted since the last send."""
+
+    def __init__(self) -> None:
+        self.value_hits: dict[object, int] = {}
+        self.results: dict[tuple[Kind, Result, str, str], int] = {}
+        self.urls: dict[str, int] = {}
+        self.builds: Tally[str] = Tally()
+        self.microseconds: Tally[str] = Tally()
+        self.tables: Tally[str] = Tally()
+
+    def series(self, minute: int) -> dict[Series, dict[str, int]]:
+        found: defaultdict[Series, Tally[str]] = defaultdict(Tally)
+        results = Tally(self.results)
+        for key, count in list(self.value_hits.items()):
+            results["values", "hit", str(key), ""] += count
+        for (kind, result, name, reason), count in results.items():
+            found["totals"][SEPARATOR.join((str(minute), kind, result))] += count
+            if kind == "pages":
+                found["views"][SEPARATOR.join((result, reason, name))] += count
+            if result in ("hit", "stale"):
+                found["served"][_group(kind, name)] += count
+        return {
+            **found,
+            "urls": self.urls,
+            "builds": self.builds,
+            "microseconds": self.microseconds,
+            "tables": self.tables,
+        }
+
+
+class Counter:
+    """One cache's statistics in one process. Its thread runs only while there is news."""
+
+    def __init__(self, store: CountStore) -> None:
+        self._store = store
+        self._batch = _Batch()
+        self._unsent: dict[Sheet, dict[str, int]] = {}
+        # Reentrant, as a dropped task counts its request wherever it happens to be collected.
+        self._lock = threading.RLock()
+        self._sending = threading.Lock()
+        self._has_thread = self._has_news = False
+        self._closed = Event()
+        self._warn_after = 0.0
+
+    def count_value_hit(self, key: object) -> None:
+        """`count` for the commonest case, with no lock: CPython switches no thread in the `+=`."""
+        if is_traffic.get():
+            try:
+                self._batch.value_hits[key] += 1
+            except (KeyError, TypeError):
+                self._count_new_value_hit(key)
+
+    def _count_new_value_hit(self, key: object) -> None:
+        with self._lock:
+            hits = self._batch.value_hits
+            key = str(key) if len(hits) < MAX_DISTINCT else ""
+            hits[key] = hits.get(key, 0) + 1
+            if not self._has_news:
+                self._send_soon()
+
+    def count(
+        self, kind: Kind, result: Result, name: str, reason: str = "", url: str | None = None
+    ) -> None:
+        """`name` is a page's view, a fragment's name or a value's key."""
+        if not is_traffic.get():
+            return
+        with self._lock:
+            results, urls = self._batch.results, self._batch.urls
+            label = kind, result, name, reason
+            if kind == "values" and len(results) >= MAX_DISTINCT and label not in results:
+                label = kind, result, "", reason
+            results[label] = results.get(label, 0) + 1
+            if url and (url in urls or len(urls) < MAX_DISTINCT):
+                urls[url] = urls.get(url, 0) + 1
+            if not self._has_news:
+                self._send_soon()
+
+    def count_build(
+        self, kind: Kind, name: str, seconds: float, outdated_by: Iterable[str]
+    ) -> None:
+        """Whoever ran it, warming too, it shows what a hit saves."""
+        group = _group(kind, name)
+        with self._lock:
+            self._batch.builds[group] += 1
+            self._batch.microseconds[group] += round(seconds * 1e6)
+            self._batch.tables.update(outdated_by)
+            self._send_soon()
+
+    def _send_soon(self) -> None:
+        self._has_news = True
+        if not self._has_thread:
+            with suppress(RuntimeError):  # no new threads at exit, which sends for itself
+                start_thread("stats", self._run)
+                self._has_thread = True
+
+    def _run(self) -> None:
+        while not self._closed.block(SEND_INTERVAL):
+            with self._lock:
+                if not (self._has_news or self._unsent):
+                    self._has_thread = False
+                    return
+            self.send()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.send()
+
+    def send(self) -> None:
+        """Add what has been counted to the store. It never raises."""
+        with self._sending:
+            try:
+                self._take_batch()
+                self._send_sheets()
+            except Exception as error:
+                if clock() >= self._warn_after:
+                    self._warn_after = clock() + WARNING_INTERVAL
+                    logger.warning("Some cache statistics were lost: %r", error)
+
+    def _take_batch(self) -> None:
+        with self._lock:
+            batch, self._batch, self._has_news = self._batch, _Batch(), False
+        hour, second = divmod(int(time.time()), HOUR)
+        for series, counts in batch.series(second // 60).items():
+            if counts:
+                add_to(self._unsent.setdefault(Sheet(series, hour), {}), counts)
+
+    def _send_sheets(self) -> None:
+        now = time.time()
+        for sheet in list(self._unsent):
+            if sheet.hour < now // HOUR - 1:  # a long outage must not fill the memory
+                del self._unsent[sheet]
+            elif self._store.takes_counts(sheet):
+                # After an error they may have been added or not. Better lost than counted twice.
+                counts = self._unsent.pop(sheet)
+                drive(self._store.add_counts(sheet, counts, sheet.expires_at - now))
