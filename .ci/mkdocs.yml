@@ -19,6 +19,7 @@ nav:
       - values.md
       - locks.md
       - pages.md
+      - sharing.md
       - holes.md
       - fragments.md
       - warming.md
@@ -31,6 +32,7 @@ nav:
   - Production:
       - guarantees.md
       - operations.md
+      - redis.md
       - monitoring.md
       - performance.md
   - Coming from:

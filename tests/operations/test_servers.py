@@ -69,7 +69,7 @@ def test_an_acl_with_only_data_commands(connect, start_server):
 
 
 def test_the_manuals_acl_line_denies_nothing(configure, flavoured, start_server, caplog):
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/redis.md").read_text()
     server, url = as_user(start_server, re.search(r"ACL SETUSER shop on >secret (.*)", manual)[1])
     config = config_for(url.replace("/0", "/1"))
     cache = flavoured(
