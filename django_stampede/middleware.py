@@ -6,6 +6,7 @@ from django.http import HttpRequest
 
 from django_stampede.pages import status
 from django_stampede.pages.config import Policy, site_settings
+from django_stampede.pages.counting import count_bypass
 from django_stampede.pages.flags import DECORATED, STATUS
 from django_stampede.pages.outcome import Bypassed
 from django_stampede.pages.pausing import PAUSED, interrupt, pause, resume
@@ -84,4 +85,5 @@ class FlexibleCacheMiddleware:
             # A decorated view that raised left no response to report on.
             unreported = Bypassed("status" if hasattr(request, DECORATED) else "no-view")
             status.report(request, response, getattr(request, STATUS, unreported.cache_status()))
+            count_bypass(None, request, unreported)
         return response

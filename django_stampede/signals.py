@@ -8,7 +8,7 @@ logger = logging.getLogger("django_stampede")
 
 Kind = Literal[
     "hit", "stale", "rebuilt", "waited", "failed", "fenced", "timeout", "dropped", "outage",
-    "recovered",
+    "recovered", "bypass",
 ]  # fmt: skip
 
 cache_event = Signal()
@@ -22,6 +22,7 @@ class CacheEvent:
     duration: float = 0.0
     error: BaseException | None = None
     age: float | None = None
+    reason: str = ""  # of a bypass, as in Cache-Status
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +39,11 @@ class Emitter:
         duration: float = 0.0,
         error: BaseException | None = None,
         age: float | None = None,
+        reason: str = "",
     ) -> None:
         if not cache_event.receivers:
             return
-        event = CacheEvent(kind, self.alias, key, duration, error, age)
+        event = CacheEvent(kind, self.alias, key, duration, error, age, reason)
         try:
             cache_event.send_robust(self.sender, event=event)
         except Exception:

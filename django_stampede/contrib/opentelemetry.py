@@ -22,6 +22,8 @@ def instrument(meter_provider: metrics.MeterProvider | None = None) -> None:
     def record(sender: object, event: CacheEvent, **kwargs: object) -> None:
         # Never the key: there is no bound on keys, and they can name people.
         labels = {"kind": event.kind, "alias": event.alias}
+        if event.reason:
+            labels["reason"] = event.reason
         events.add(1, labels)
         if event.duration:
             durations.record(event.duration, labels)

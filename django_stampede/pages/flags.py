@@ -16,6 +16,8 @@ TRANSIT = "_stampede_transit"
 STATUS = "_stampede_status"
 # On a request: the arguments from its URL, before any `process_view` could change them.
 RESOLVED = "_stampede_resolved"
+# On a request: the statistics and the `bypass` event have heard of it.
+COUNTED = "_stampede_counted"
 # On a request that is a replay. Public, so that other middleware can tell.
 REPLAY = "stampede_replay"
 # How all of these start. Python's own attributes are no inputs either.

@@ -12,6 +12,7 @@ from django_stampede.core.lookup import serve_hit
 from django_stampede.core.uncached import NoPermit, run_under_cap
 from django_stampede.pages import downstream, status
 from django_stampede.pages.config import Policy, site_settings
+from django_stampede.pages.counting import count_bypass, count_page
 from django_stampede.pages.engine import outcome_of, withdraw
 from django_stampede.pages.explainer import current_explainer
 from django_stampede.pages.flags import REPLAY, STATUS
@@ -31,14 +32,14 @@ async def serve(
 ) -> HttpResponseBase:
     """The response to a request. The view is run at most once."""
     if (backend := get_cache_unless_dummy(policy.cache or site_settings().cache)) is None:
-        return await respond(request, view.render, Bypassed("dummy-cache"))
+        return await respond(request, view.render, Bypassed("dummy-cache"), cache=policy.cache)
     if reason := refusal or reason_to_bypass(request):
         explainer = current_explainer.get()
         if not (explainer and explainer.renders_despite(request, reason)):
-            return await respond(request, view.render, Bypassed(reason))
+            return await respond(request, view.render, Bypassed(reason), cache=policy.cache)
     visit = await prepare(backend.handle(is_async), request, policy, view)
     if isinstance(visit, Bypassed):
-        return await respond(request, view.render, visit)
+        return await respond(request, view.render, visit, cache=policy.cache)
     if isinstance(visit.purpose, Refill):  # its sender holds the lease, and reads no response
         return await render_for_refill(visit, visit.purpose)
     if visit.purpose and (explainer := current_explainer.get()):
@@ -51,43 +52,54 @@ async def serve(
 
 
 async def respond(
-    request: HttpRequest, render: Render, outcome: Outcome, visit: Visit | None = None
+    request: HttpRequest,
+    render: Render,
+    outcome: Outcome,
+    visit: Visit | None = None,
+    cache: str | None = None,
 ) -> HttpResponseBase:
-    cache_status = outcome.cache_status()
-    if not isinstance(outcome, Served):
-        setattr(request, STATUS, cache_status)  # for where the view raises
-    result: HttpResponseBase | None = None
-    if isinstance(outcome, Refused):
-        result = _refusal()
-    elif visit and isinstance(outcome, Bypassed) and outcome.is_for_want_of_a_page:
-        try:
-            result = await run_under_cap(visit.builder, visit.options, render)
-        except NoPermit:
-            return await respond(request, render, Refused("overloaded"), visit)
-    elif isinstance(outcome, Bypassed):
-        result = await render()
-    purpose = visit.purpose if visit else getattr(request, REPLAY, None)
-    if isinstance(purpose, Warming) and purpose.outcome is None:  # the innermost cache's counts
-        purpose.outcome = outcome
-    if visit and not isinstance(outcome, _WITHOUT_A_PAGE):
-        try:
-            result = await _response_of(visit, outcome)
-        except Outdated:
-            if isinstance(outcome, Rendered):
-                raise
-            await withdraw(visit, outcome)
-            # Not for the cache: holes have run, and what they loaded would be read unseen.
-            return await respond(request, render, Bypassed("deleted-row", True), visit)
-    else:
-        check_uncached(result)
-    if isinstance(result, HttpResponseBase):  # if it is not, Django has the better message
-        if visit and visit.visitor.user is not None:
-            patch_cache_control(result, private=True)
-        status.report(request, result, cache_status)
-        if visit and isinstance(outcome, Rendered) and outcome.departure:
-            outcome.departure.on_refusal = partial(_report_refusal, visit, outcome)
-            outcome.departure.hand_over(result)
-    return result  # type: ignore[return-value]
+    """Without a visit, `cache` is the alias that was gone past, if not the site's."""
+    try:
+        cache_status = outcome.cache_status()
+        if not isinstance(outcome, Served):
+            setattr(request, STATUS, cache_status)  # for where the view raises
+        result: HttpResponseBase | None = None
+        if isinstance(outcome, Refused):
+            result = _refusal()
+        elif visit and isinstance(outcome, Bypassed) and outcome.is_for_want_of_a_page:
+            try:
+                result = await run_under_cap(visit.builder, visit.options, render)
+            except NoPermit:
+                return await respond(request, render, Refused("overloaded"), visit)
+        elif isinstance(outcome, Bypassed):
+            result = await render()
+        purpose = visit.purpose if visit else getattr(request, REPLAY, None)
+        if isinstance(purpose, Warming) and purpose.outcome is None:  # the innermost cache's counts
+            purpose.outcome = outcome
+        if visit and not isinstance(outcome, _WITHOUT_A_PAGE):
+            try:
+                result = await _response_of(visit, outcome)
+            except Outdated:
+                if isinstance(outcome, Rendered):
+                    raise
+                await withdraw(visit, outcome)
+                # Not for the cache: holes have run, and what they loaded would be read unseen.
+                return await respond(request, render, Bypassed("deleted-row", True), visit)
+        else:
+            check_uncached(result)
+        if isinstance(result, HttpResponseBase):  # if it is not, Django has the better message
+            if visit and visit.visitor.user is not None:
+                patch_cache_control(result, private=True)
+            status.report(request, result, cache_status)
+            if visit and isinstance(outcome, Rendered) and outcome.departure:
+                outcome.departure.on_refusal = partial(_report_refusal, visit, outcome)
+                outcome.departure.hand_over(result)
+        return result  # type: ignore[return-value]
+    finally:
+        if visit is None:
+            count_bypass(cache, request, outcome)
+        elif type(outcome) is not Served or visit.handle.runtime.counter:
+            count_page(visit.handle.runtime, request, outcome, visit)
 
 
 def _refusal() -> HttpResponse:
