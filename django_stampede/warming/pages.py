@@ -51,9 +51,10 @@ def page_tasks(
     for url in urls:
         if isinstance(url, Result):
             yield url
-        elif url not in seen:
-            seen.add(url)
-            for language in languages or [""]:
+            continue
+        for language in languages or [url.language]:
+            if (page := url._replace(language=language, is_counted=False)) not in seen:
+                seen.add(page)
                 yield partial(_warm, url, language, headers, outdater, run)
 
 
@@ -78,17 +79,17 @@ def _warm(
     try:
         check_host(url)
     except BadSource as problem:
-        return Result(name, "failed", str(problem))
+        return Result(name, "skipped" if url.is_counted else "failed", str(problem))
     if run.dry_run:
         return Result(name, "due")
 
     def send(meta: Mapping[str, str], warming: Warming) -> Result:
         run.throttle()
-        result = _send(name, url.environ(language, meta), warming)
+        result = _send(name, url.environ(language, meta), warming, url.is_counted)
         if isinstance(warming.outcome, Rendered) and warming.outcome.reason == "write":
             run.throttle()
             warming.outcome = None  # a first render may only have made thumbnails
-            result = _send(name, url.environ(language, meta), warming)
+            result = _send(name, url.environ(language, meta), warming, url.is_counted)
         return result
 
     warming = Warming(run.force, run.jitter, partial(outdater, url) if outdater else None)
@@ -106,7 +107,7 @@ def _vary_of(outcome: Outcome | None) -> Sequence[str]:
     return page.vary if page else ()
 
 
-def _send(name: str, environ: Mapping[str, object], warming: Warming) -> Result:
+def _send(name: str, environ: Mapping[str, object], warming: Warming, may_be_gone: bool) -> Result:
     began = clock()
     try:
         response = replay(environ, warming, lambda response: response)
@@ -116,7 +117,8 @@ def _send(name: str, environ: Mapping[str, object], warming: Warming) -> Result:
     if warming.error:
         return Result.of_error(name, warming.error, seconds)
     if response.status_code >= 300:
-        return Result(name, "failed", describe(response), seconds)
+        is_gone = may_be_gone and response.status_code < 500
+        return Result(name, "skipped" if is_gone else "failed", describe(response), seconds)
     match warming.outcome:
         case Rendered(stored=Entry() as entry, reason=""):
             return Result(name, "warmed", "", seconds, entry.fresh_until)

@@ -10,6 +10,7 @@ from django.utils import translation
 
 from django_stampede.warming.clients import parse_headers
 from django_stampede.warming.lists import entries_of
+from django_stampede.warming.popular import popular_urls
 from django_stampede.warming.report import Result
 from django_stampede.warming.sitemaps import urls_in_sitemap
 from django_stampede.warming.urls import BadSource, Url, parse_url, read_list, urls_in_list
@@ -38,6 +39,12 @@ def add_url_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         help="Where the site serves a sitemap, such as /sitemap.xml.",
+    )
+    add(
+        "--popular",
+        type=int,
+        metavar="N",
+        help="The N shared pages that visitors asked for most in the last day. Needs STATS.",
     )
     add(
         "--base-url",
@@ -73,6 +80,8 @@ def read_url_sources(given: Mapping[str, Any], positional: Iterable[str] = ()) -
     sources: list[Iterable[Url | Result]] = [
         [parse_url(url, base)] for url in (*positional, *_listed(given["url"]))
     ]
+    if given["popular"] is not None:
+        sources.append(popular_urls(given["popular"]))
     if given["urls_file"]:
         sources.append(_from_file(given["urls_file"], base))
     sources += [urls_in_sitemap(parse_url(path, base), base) for path in _listed(given["sitemap"])]

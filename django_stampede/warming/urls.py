@@ -28,6 +28,8 @@ class Url(NamedTuple):
     path: str  # decoded
     query: str = ""
     script_name: str = ""  # the start of `path`, where the site is not at the root
+    language: str = ""  # unless the run names its own
+    is_counted: bool = False  # the statistics list it, so it may be gone since, and nobody erred
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.host}{self.path}{'?' if self.query else ''}{self.query}"
@@ -36,7 +38,7 @@ class Url(NamedTuple):
         inner, meta = self.path.removeprefix(self.script_name), meta or {}
         cookies = parse_cookie(meta.get("HTTP_COOKIE", ""))
         environ = environ_for(
-            self.scheme, self.host, inner, self.query, language,
+            self.scheme, self.host, inner, self.query, language or self.language,
             script_name=self.script_name, cookies=cookies,
         )  # fmt: skip
         environ.update(meta)
