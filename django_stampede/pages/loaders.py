@@ -18,6 +18,7 @@ from django_stampede.core.options import Options
 from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED
 from django_stampede.pages import handler
 from django_stampede.pages.config import site_settings
+from django_stampede.pages.counting import view_of
 from django_stampede.pages.departure import Departure
 from django_stampede.pages.explainer import OnRead
 from django_stampede.pages.holes.page import SharedRender, leave_empty
@@ -75,11 +76,13 @@ def is_trial(visit: Visit, slot: Slot) -> bool:
 
 
 class _PageLoader(Loader):
+    kind = "pages"
     shares_errors = False
     computes_on_giving_up = True
 
     def __init__(self, visit: Visit, slot: Slot, old: Record | None, options: Options) -> None:
         super().__init__({slot.key: visit.request.path}, options)
+        self.counted_as = view_of(visit.request)
         self._was_uncacheable = isinstance(old, HitForMiss) and old != FOUND_CLEAN
 
     def drafts(self, outcome: Judgement, keys: Sequence[str]) -> Mapping[str, Draft]:

@@ -22,6 +22,7 @@ from django.utils.module_loading import import_string
 
 from django_stampede import compat
 from django_stampede.core.build import Build, enclosing_builds
+from django_stampede.core.counter import is_traffic
 from django_stampede.core.dependencies import Dependencies
 from django_stampede.core.handle import Handle
 from django_stampede.core.options import UNSET, JitterArg
@@ -166,6 +167,7 @@ def replay(
         request.COOKIES = dict(request.META.pop("stampede.cookies"))
         vars(request).update(request.META.pop("stampede.asgi", {}))
         setattr(request, REPLAY, purpose)
+        is_traffic.set(False)
         if isinstance(purpose, Refill):
             enclosing_builds.set(purpose.builds)
         set_script_prefix(request.META["SCRIPT_NAME"] or "/")
