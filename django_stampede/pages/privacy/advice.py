@@ -33,8 +33,13 @@ def warn_once(subject: str, about: str, message: str) -> None:
         logger.warning("%s %s", subject, message)
 
 
-def _shown(key: str) -> str:
+def shown_name(key: str) -> str:
     return header_name(key).title() if key.startswith("HTTP_") else key
+
+
+def always_bypasses(key: str) -> bool:
+    """Whether requests with this META key go past the cache, whatever a page reads."""
+    return key == "HTTP_AUTHORIZATION" or key in site_settings().bypass_headers
 
 
 def _if_unchanged(name: str, setting: str) -> str:
@@ -48,9 +53,9 @@ def about_reads(view: str, found: Dependence) -> None:
         allow = _if_unchanged(key, "IGNORE_HEADERS")
         warn_once(subject, key, f"is not cached, because {line} read {what}. {allow}")
     for key, line in found.absent.items():
-        if key == "HTTP_AUTHORIZATION" or key in site_settings().bypass_headers:
-            continue  # such requests have always gone past the cache
-        name = _shown(key)
+        if always_bypasses(key):
+            continue
+        name = shown_name(key)
         message = (
             f"is cached only for requests without {name!r}, because {line} read it. "
             f'{_if_unchanged(name, "IGNORE_HEADERS")} For a page per value, use "VARY_HEADERS".'

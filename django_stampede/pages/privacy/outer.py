@@ -16,9 +16,13 @@ from django_stampede.runtime.primitives import BoundedDict
 _COVERED_VARY = frozenset({"cookie", "accept-language", "accept-encoding", "origin"})
 
 
+def header_names(value: str) -> set[str]:
+    """Those in a list such as Vary or Cache-Control."""
+    return {item.partition("=")[0].strip().lower() for item in value.split(",")} - {""}
+
+
 def header_list(response: HttpResponseBase, name: str) -> list[str]:
-    items = (item.partition("=")[0].strip().lower() for item in response.get(name, "").split(","))
-    return sorted(set(filter(None, items)))
+    return sorted(header_names(response.get(name, "")))
 
 
 class Refusal(NamedTuple):
@@ -57,18 +61,23 @@ class Handover:
         refusals = [Refusal(directive) for directive in sorted(gained & {"private", "no-store"})]
         if "*" in vary:
             refusals.append(Refusal("vary"))
-        for name, value in _cookies_set(left, self._cookies).items():
+        for name, value in _cookies_added(left, self._cookies).items():
             if was_told or value in self._texts or not self._asked.isdisjoint((name, EVERY)):
                 refusals.append(Refusal("set-cookie", name))
         kept = frozenset(name for name in vary - {"*"} if meta_name(name) not in ignored)
         return Additions(kept, tuple(refusals))
 
 
-def _cookies_set(response: HttpResponseBase, known: Collection[str]) -> dict[str, str]:
+def cookies_set(response: HttpResponseBase) -> dict[str, str]:
     cookies = {name: morsel.value for name, morsel in response.cookies.items()}
     if raw := response.get("Set-Cookie"):
         name, _, value = raw.partition(";")[0].partition("=")
         cookies[name.strip()] = value
+    return cookies
+
+
+def _cookies_added(response: HttpResponseBase, known: Collection[str]) -> dict[str, str]:
+    cookies = cookies_set(response)
     stock = settings.SESSION_COOKIE_NAME, settings.CSRF_COOKIE_NAME, MESSAGES_COOKIE
     return {name: value for name, value in cookies.items() if name not in (*stock, *known)}
 

@@ -17,7 +17,7 @@ from django_stampede.pages.freshness import UNBOUNDED, own_lifetime
 from django_stampede.pages.holes.page import SharedRender
 from django_stampede.pages.privacy import advice, secrets
 from django_stampede.pages.privacy.dependence import Dependence, dependence_of
-from django_stampede.pages.privacy.outer import Additions, header_list
+from django_stampede.pages.privacy.outer import Additions, cookies_set, header_list
 from django_stampede.pages.privacy.reads import EVERY, Reads
 from django_stampede.pages.privacy.visitor import MESSAGES_COOKIE, Visitor, telling_cookies
 from django_stampede.pages.privacy.watch import Watch
@@ -96,6 +96,7 @@ class Render:
         self.vary = header_list(response, "Vary")
         self.content = b"" if response.streaming else response.content  # type: ignore[attr-defined]
         self.headers = [list(header) for header in response.items()]
+        self.cookies_set = list(cookies_set(response))
         self.phrase = compat.own_reason_phrase(response)
         # The decorator's numbers were chosen for this view. The middleware's were not.
         self.longest = UNBOUNDED if policy.view else own_lifetime(self.headers, time.time())
