@@ -11,12 +11,17 @@ import django
 
 from testproject.servers import RedisServer
 
-SECTIONS = ("hits", "stampedes", "throughput", "lag", "warming", "tracking")  # its hooks stay
+# They run in this order. The last two leave tracking's hooks in this process.
+SECTIONS = (
+    *("wagtail", "oscar", "network", "cluster", "hits", "stats"),
+    *("stampedes", "throughput", "lag", "warming", "holes", "tracking"),
+)
+CONCURRENT = "stampedes", "throughput", "lag", "warming"
 
 
 @contextmanager
 def on_one_core(server):
-    """Which takes the cost of waking another core out of each round trip."""
+    """Which takes the cost of waking another core out of each round trip. Children inherit it."""
     cores = os.sched_getaffinity(0)
     for pid in (0, server.process.pid):
         os.sched_setaffinity(pid, {min(cores)})
@@ -42,10 +47,11 @@ def main():
         )
         print(f"Python {platform.python_version()}, {packages}, {os.cpu_count()} cores")
         print(f"Redis {server.client().info()['redis_version']} on loopback")
-        for section in args.sections or SECTIONS:
-            pinned = section in ("hits", "tracking") and hasattr(os, "sched_setaffinity")
+        for section in filter((args.sections or SECTIONS).__contains__, SECTIONS):
+            print(f"\n## {section}", flush=True)
+            pinned = section not in CONCURRENT and hasattr(os, "sched_setaffinity")
             with on_one_core(server) if pinned else nullcontext():
-                for comparison in import_module(f"tests.benchmarks.{section}").run():
+                for comparison in import_module(f"tests.benchmarks.{section}").run(server):
                     comparisons.append(comparison)
                     print(*comparison.lines(), sep="\n", flush=True)
     if args.chart:

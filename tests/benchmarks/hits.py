@@ -1,9 +1,9 @@
 """One caller, warm keys. The client and the server share one core."""
 
 import asyncio
-import io
 import threading
 import time
+from functools import partial
 
 import cacheops
 import cashews
@@ -12,29 +12,11 @@ from django.core.cache import caches
 from django.template import engines
 from dogpile.cache import make_region
 
-from tests.benchmarks.measure import Comparison, interleave
-from tests.benchmarks.site import BODY, application
+from tests.benchmarks.browser import visit
+from tests.benchmarks.measure import CALLS, ROUNDS, Comparison, checked, compare, interleave, timed
+from tests.benchmarks.site import BODY, PAIR, application, load, only_hits
 
-ROUNDS, CALLS = 21, 200
-PAIR = (3600, 7200)
 SIZES = {"100 B": 100, "10 KB": 10_000, "200 KB": 200_000}
-
-
-def timed(call, prepare=None, calls=CALLS):
-    def microseconds():
-        if prepare:
-            prepare()
-        began = time.perf_counter()
-        for _ in range(calls):
-            call()
-        return (time.perf_counter() - began) / calls * 1e6
-
-    return microseconds
-
-
-def compare(title, calls, targets):
-    samples = interleave({name: timed(call) for name, call in calls.items()}, ROUNDS)
-    return Comparison(title, "µs", samples, targets)
 
 
 def values(label, size):
@@ -42,19 +24,19 @@ def values(label, size):
     region = make_region().configure("dogpile.cache.redis", arguments={"url": settings.URL})
     value, key = b"x" * size, f"value{size}"
 
-    def load():
-        return value
+    def build():
+        return load(value)
 
-    from_cacheops = cacheops.cached(timeout=3600, extra=size)(load)
+    from_cacheops = cacheops.cached(timeout=3600, extra=size)(build)
     theirs.set(key, value, 3600)
     calls = {
         "django-redis get": lambda: theirs.get(key),
         "get": lambda: ours.get(key),
-        "remember": lambda: ours.remember(key, 3600, load),
-        "flexible": lambda: ours.flexible(f"f{size}", PAIR, load),
-        "flexible, two tags": lambda: ours.flexible(f"t{size}", PAIR, load, tags=("a", "b")),
-        "flexible, LOCAL": lambda: local.flexible(key, PAIR, load),
-        "dogpile.cache": lambda: region.get_or_create(key, load),
+        "remember": lambda: ours.remember(key, 3600, build),
+        "flexible": lambda: ours.flexible(f"f{size}", PAIR, build),
+        "flexible, two tags": lambda: ours.flexible(f"t{size}", PAIR, build, tags=("a", "b")),
+        "flexible, LOCAL": lambda: local.flexible(key, PAIR, build),
+        "dogpile.cache": lambda: region.get_or_create(key, build),
         "cacheops": from_cacheops,
     }
     if "vcache" in settings.CACHES:
@@ -62,7 +44,8 @@ def values(label, size):
         vcache.set(f"v{size}", value, 3600)
         calls["django-vcache get"] = lambda: vcache.get(f"v{size}")
     targets = {"get": 1.05, "remember": 1, "flexible": 1, "flexible, LOCAL": 0.15}
-    return compare(f"Hit, {label}", calls, targets)
+    with only_hits(calls.values(), value):
+        return compare(f"Hit, {label}", calls, targets)
 
 
 def stale():
@@ -70,10 +53,10 @@ def stale():
     ours.put("fresh", b"x" * 100, PAIR)
     ours.put("stale", b"x" * 100, (0, 3600))
 
-    def load():
+    def held():
         return finish.wait(120)
 
-    calls = {name: lambda name=name: ours.flexible(name, PAIR, load) for name in ("fresh", "stale")}
+    calls = {name: lambda name=name: ours.flexible(name, PAIR, held) for name in ("fresh", "stale")}
     try:
         return compare("Hit while a refresh runs, 100 B", calls, {"stale": 1.2})
     finally:
@@ -109,14 +92,14 @@ def async_values():
     other = cashews.Cache()
     other.setup(settings.URL)
 
-    async def load():
+    async def aload():
         return value
 
     calls = {
         "django-redis aget": lambda: theirs.aget("async"),
         "aget": lambda: ours.aget("async"),
-        "aflexible": lambda: ours.aflexible("aflexible", PAIR, load),
-        "cashews": other(ttl=3600, key="cashews")(load),
+        "aflexible": lambda: ours.aflexible("aflexible", PAIR, aload),
+        "cashews": other(ttl=3600, key="cashews")(aload),
     }
     if "vcache" in settings.CACHES:
         vcache = caches["vcache"]
@@ -136,26 +119,21 @@ def async_values():
     return Comparison("Async hit, 100 B", "µs", samples, {"aflexible": 0.6})
 
 
-def pages():
-    def visit(path):
-        environ = {
-            "REQUEST_METHOD": "GET",
-            "PATH_INFO": path,
-            "HTTP_HOST": "127.0.0.1",
-            "wsgi.input": io.BytesIO(),
-            "wsgi.url_scheme": "http",
-        }
-        response = application(environ, lambda status, headers: None)
-        assert len(response.content) == len(BODY)
-        response.close()
+def has_body(response):
+    assert response.text == BODY
 
+
+def pages():
     paths = {
         "cache_page": "/cache_page/",
         "cache_flexible": "/cache_flexible/",
         "cache_flexible, LOCAL": "/local/",
     }
-    calls = {name: lambda path=path: visit(path) for name, path in paths.items()}
-    return compare("Page hit, 10 KB, through the WSGI handler", calls, {"cache_flexible": 0.7})
+    calls = {name: partial(visit, application, path) for name, path in paths.items()}
+    with only_hits(calls.values()):
+        samples = interleave({n: checked(call, has_body) for n, call in calls.items()}, ROUNDS)
+    title = "Page hit, 10 KB, through the WSGI handler"
+    return Comparison(title, "µs", samples, {"cache_flexible": 0.7})
 
 
 def fragments():
@@ -165,13 +143,14 @@ def fragments():
         "{% cache_flexible %}": "{% load stampede %}{% cache_flexible 3600 7200 f pk %}"
         "{{ body }}{% endcache_flexible %}",
     }
-    context = {"pk": 7, "body": BODY}
+    context = {"pk": 7, "body": partial(load, BODY)}
     templates = {name: engines["django"].from_string(source) for name, source in sources.items()}
     calls = {name: lambda t=template: t.render(context) for name, template in templates.items()}
-    return compare("Fragment hit, 10 KB", calls, {"{% cache_flexible %}": 1})
+    with only_hits(calls.values(), BODY):
+        return compare("Fragment hit, 10 KB", calls, {"{% cache_flexible %}": 1})
 
 
-def run():
+def run(server):
     yield from (values(label, size) for label, size in SIZES.items())
     yield stale()
     yield from (sets(label, size) for label, size in SIZES.items())

@@ -28,13 +28,13 @@ def measure(busy_threads, writes):
         cache.remember("lag", 60, int)
     stop.set()
     return (
-        f"  {busy_threads} busy threads: {stale_reads} stale reads after {writes} writes; "
+        f"- {busy_threads} busy threads: {stale_reads} stale reads after {writes} writes; "
         f"median lag {statistics.median(lags):.3f} ms, longest {max(lags):.3f} ms"
     )
 
 
-def run():
+def run(server):
     caches["local"].remember("lag", 60, int)
     time.sleep(0.5)  # for tracking to start
-    print("\nLOCAL invalidation lag", measure(0, 5000), measure(4, 100), sep="\n")
+    print("\nLOCAL invalidation lag:\n", measure(0, 5000), measure(4, 100), sep="\n")
     return ()

@@ -1,5 +1,6 @@
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 URL = os.environ["BENCH_REDIS_URL"]
 OURS = {"BACKEND": "django_stampede.cache.StampedeCache", "LOCATION": URL}
@@ -9,7 +10,12 @@ ALLOWED_HOSTS = ["127.0.0.1"]
 ROOT_URLCONF = "tests.benchmarks.site"
 INSTALLED_APPS = ["django.contrib.contenttypes", "cacheops", "django_stampede"]
 DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
-TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates"}]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [Path(__file__).parent / "templates"],
+    }
+]
 CACHES = {
     "default": OURS,
     "local": {**OURS, "KEY_PREFIX": "local", "STAMPEDE": {"LOCAL": {}}},

@@ -12,7 +12,6 @@ from functools import cache, partial
 import cacheops
 import cashews
 import django
-import redis
 from django.apps import apps
 from django.conf import settings
 from django.core.cache import caches
@@ -119,17 +118,17 @@ def burst(name, key, callers):
         return list(pool.map(in_thread, range(callers)))
 
 
-def run():
-    context, server = multiprocessing.get_context("spawn"), redis.Redis.from_url(settings.URL)
+def run(server):
+    context, client = multiprocessing.get_context("spawn"), server.client()
     runs, ended, keys = context.Value("i"), context.Value("d"), itertools.count()
 
     def trial(name, callers=50):
         runs.value, ended.value = 0, 0
-        before = server.info()["total_commands_processed"]
+        before = client.info()["total_commands_processed"]
         work = [(name, f"cold{next(keys)}", callers)] * PROCESSES
         returns = itertools.chain(*pool.starmap_async(burst, work, chunksize=1).get(120))
         delays = [(at - ended.value) * 1000 for at in returns]
-        commands = server.info()["total_commands_processed"] - before - 1
+        commands = client.info()["total_commands_processed"] - before - 1
         return statistics.quantiles(delays, n=100, method="inclusive")[98], commands, runs.value
 
     def column(results, index, names):

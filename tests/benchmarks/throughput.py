@@ -22,12 +22,12 @@ def requests_a_second(port, path):
     return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1])
 
 
-def run():
+def run(server):
     if not shutil.which("wrk"):
         print("\nRequests a second were not measured: wrk is not on PATH.")
         return
-    with web_server("gunicorn", "tests.benchmarks.site", "--workers=2") as server:
-        contenders = {n: partial(requests_a_second, server.port, p) for n, p in PATHS.items()}
+    with web_server("gunicorn", "tests.benchmarks.site", "--workers=2") as gunicorn:
+        contenders = {n: partial(requests_a_second, gunicorn.port, p) for n, p in PATHS.items()}
         yield Comparison(
             "10 KB page, gunicorn with 2 sync workers", "req/s", interleave(contenders, 5)
         )

@@ -5,11 +5,9 @@ from django.core.cache import caches
 from django.db import connection, models, transaction
 from django.test import override_settings
 
-from tests.benchmarks.hits import compare, timed
-from tests.benchmarks.measure import Comparison, interleave
+from tests.benchmarks.measure import Comparison, compare, interleave, timed
+from tests.benchmarks.site import PAIR
 from tests.support.tracker import commands_sent
-
-PAIR = (3600, 7200)
 
 
 def create_table(number):
@@ -86,7 +84,7 @@ def tracking(alias):
     return override_settings(CACHES={alias: given, f"{alias}, tracked": tracked})
 
 
-def run():
+def run(server):
     tables = [create_table(number) for number in range(40)]
     with tracking("default"):
         yield hits(tables, "default", "Tracked hit, 100 B")

@@ -31,7 +31,7 @@ def in_new_process(count):
         return pool.apply_async(warm, (count,)).get(600)
 
 
-def run():
+def run(server):
     results = interleave({name: partial(in_new_process, n) for name, n in COUNTS.items()}, 2)
     megabyte = 2**20 if sys.platform == "darwin" else 2**10
     seconds = {name: [took for took, _ in rounds] for name, rounds in results.items()}

@@ -1,0 +1,5 @@
+UNCACHED = "uncached"
+OURS = "django-stampede"
+LOCAL = "django-stampede, LOCAL"
+WAGTAIL_CACHE = "wagtail-cache"
+CACHALOT = "django-cachalot"
