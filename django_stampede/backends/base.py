@@ -5,7 +5,8 @@ import glob
 import os
 import threading
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from django.conf import settings
 from django.core.cache.backends.base import BaseCache, default_key_func
@@ -23,6 +24,7 @@ from django_stampede.tracking.tracker import tracker_for
 # By process id, which also catches servers that fork behind Python's back, as uWSGI does. A child
 # never touches its parent's runtimes: closing or collecting them would disturb shared sockets.
 _runtimes: dict[tuple[int, str], Runtime] = {}
+_instances: "WeakValueDictionary[int, Backend]" = WeakValueDictionary()
 
 
 class Backend(BaseCache):
@@ -34,16 +36,35 @@ class Backend(BaseCache):
     _pid = 0
     _handles: tuple[Handle, Handle]
 
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        backend = super().__new__(cls)
+        _instances[id(backend)] = backend
+        return backend
+
+    def switch_to(self, server: object, params: dict[str, Any]) -> None:
+        """For tests: give this cache other settings and a new runtime. Not public API.
+
+        All its instances follow, even one that a module has kept since it was imported.
+        """
+        own = self._identity()
+        _discard(own)
+        for reference in _instances.valuerefs():
+            if (other := reference()) and hasattr(other, "_params") and other._identity() == own:
+                other.__init__(server, params)  # type: ignore[misc]
+                other._pid = 0
+
+    def _identity(self) -> tuple[int, str]:
+        return os.getpid(), repr((type(self), self._server, self._params))
+
     def handle(self, awaiting: bool = False) -> Handle:
         """The way into the algorithm for the rest of this package. It is not public API."""
         if self._pid != os.getpid():
-            pid = os.getpid()
-            identity = pid, repr((type(self), self._server, self._params))
+            identity = self._identity()
             # Two threads may each make one. That costs nothing, and both get the first.
             runtime = _runtimes.get(identity) or _runtimes.setdefault(identity, self._new_runtime())
             rest = runtime.stores, self._key, self._has_own_keys()
             self._handles = Handle(runtime, BLOCKING, *rest), Handle(runtime, AWAITING, *rest)
-            self._pid = pid
+            self._pid = identity[0]
         return self._handles[awaiting]
 
     def _new_runtime(self) -> Runtime:
@@ -106,17 +127,21 @@ def _shut_down() -> None:
         runtime.shut_down()
 
 
+def _discard(identity: tuple[int, str]) -> None:
+    if runtime := _runtimes.pop(identity, None):
+        if runtime.tracker:
+            runtime.tracker.shut_down()
+        if runtime.counter:
+            runtime.counter.close()
+        runtime.disconnect()
+        if runtime.backlog:
+            runtime.backlog.close()
+
+
 def _start_afresh(*, setting: str, **kwargs: object) -> None:
     if setting == "CACHES":
-        for identity, runtime in _own_runtimes().items():
-            _runtimes.pop(identity, None)
-            if runtime.tracker:
-                runtime.tracker.shut_down()
-            if runtime.counter:
-                runtime.counter.close()
-            runtime.disconnect()
-            if runtime.backlog:
-                runtime.backlog.close()
+        for identity in _own_runtimes():
+            _discard(identity)
 
 
 setting_changed.connect(_start_afresh)

@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 V = TypeVar("V")
 
@@ -167,6 +168,16 @@ class Wakeups:
         self.wake(keys)
 
 
+_bounded_dicts: "WeakValueDictionary[int, BoundedDict[Any]]" = WeakValueDictionary()
+
+
+def clear_bounded_dicts() -> None:
+    """For tests: forget all that this process has learned."""
+    for reference in _bounded_dicts.valuerefs():
+        if bounded := reference():
+            bounded.clear()
+
+
 class BoundedDict(Generic[V]):
     """A bounded map of things that are safe to forget. A read is one lookup, with no lock."""
 
@@ -175,6 +186,7 @@ class BoundedDict(Generic[V]):
         self._items: OrderedDict[str, V] = OrderedDict()
         self._lock = threading.Lock()
         self.get = self._items.get
+        _bounded_dicts[id(self)] = self
 
     def put(self, key: str, value: V) -> None:
         with self._lock:
@@ -186,3 +198,7 @@ class BoundedDict(Generic[V]):
     def discard(self, key: str) -> None:
         with self._lock:
             self._items.pop(key, None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
