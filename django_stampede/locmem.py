@@ -3,9 +3,12 @@
 import math
 import os
 import pickle
+import time
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
+
+from django.core.cache.backends.base import DEFAULT_TIMEOUT
 
 from django_stampede import conf
 from django_stampede.backends.aliases import StampedeBackend
@@ -18,6 +21,13 @@ from django_stampede.stores.memory import MemoryStore
 MAX_ENTRIES = 100_000
 # By LOCATION, as in Django's LocMemCache. A forked child starts empty.
 _stores: dict[tuple[int, str], MemoryStore] = {}
+
+
+def discard_stores(suffix: str) -> None:
+    """Free the memory of each LOCATION that ends so."""
+    for identity in list(_stores):
+        if identity[1].endswith(suffix):
+            del _stores[identity]
 
 
 def _encode(value: object) -> bytes | int:
@@ -64,10 +74,39 @@ class LocMemStampedeCache(StampedeBackend):
         return left and round(left / 1000)
 
     def persist(self, key: str, version: int | None = None) -> bool:
-        return self.pttl(key, version) is not None and bool(self.touch(key, None, version))
+        return self.pttl(key, version) is not None and self._expire_in(key, None, version)
 
     def expire(self, key: str, timeout: float | timedelta, version: int | None = None) -> bool:
-        return bool(self.touch(key, conf.seconds(timeout, "timeout"), version))
+        return self._expire_in(key, self._duration(timeout, 1), version)
 
     def pexpire(self, key: str, timeout: int | timedelta, version: int | None = None) -> bool:
-        return self.expire(key, timeout / 1000 if isinstance(timeout, int) else timeout, version)
+        return self._expire_in(key, self._duration(timeout, 1000), version)
+
+    def expire_at(self, key: str, when: int | datetime, version: int | None = None) -> bool:
+        return self._expire_in(key, _time_until(when, 1), version)
+
+    def pexpire_at(self, key: str, when: int | datetime, version: int | None = None) -> bool:
+        return self._expire_in(key, _time_until(when, 1000), version)
+
+    def _duration(self, timeout: object, per_second: int) -> float:
+        if isinstance(timeout, timedelta):
+            return int(timeout.total_seconds() * per_second) / per_second  # as redis-py rounds
+        count = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
+        return _number(count, "timeout", "timedelta") / per_second
+
+    def _expire_in(self, key: str, seconds: float | None, version: int | None) -> bool:
+        """As on Redis, it says whether there was a key, even one that a tag has outdated."""
+        existed = drive(self._memory.probe(self._key(key, version), "primary")).expires_in
+        self.touch(key, seconds, version)
+        return existed is not None
+
+
+def _time_until(when: object, per_second: int) -> float:
+    count = int(when.timestamp() * per_second) if isinstance(when, datetime) else when
+    return _number(count, "when", "datetime") / per_second - time.time()
+
+
+def _number(value: object, name: str, other_type: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number or a {other_type}, not {value!r}.")
+    return value
