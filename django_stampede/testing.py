@@ -2,9 +2,11 @@
 
 import asyncio
 import threading
+import unittest
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, overload
+from unittest.mock import patch
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core.cache import DEFAULT_CACHE_ALIAS
@@ -12,6 +14,7 @@ from django.http import HttpResponseBase
 
 from django_stampede import conf
 from django_stampede.backends.aliases import get_cache
+from django_stampede.isolation import empty_caches
 from django_stampede.pages.invalidation import invalidate_url
 from django_stampede.pages.status import CACHE_NAME, HEADER
 from django_stampede.runtime import scheduler
@@ -22,6 +25,22 @@ T = TypeVar("T")
 STATUSES = ("hit", "stale", "miss", "stored", "collapsed", "bypass")
 MAX_CALLERS = 1000
 START_LIMIT = 60
+
+
+class EmptyCacheMixin(unittest.TestCase):
+    """Gives each test of a `TestCase` an empty cache, from before `setUp` until its cleanups."""
+
+    # Being a TestCase, it works at any place among the bases. And it wraps `setUp` rather than
+    # override it, as many a `setUp` does not call super().
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        set_up = self.setUp
+
+        def set_up_with_empty_caches() -> None:
+            self.enterContext(empty_caches())
+            set_up()
+
+        with patch.object(self, "setUp", set_up_with_empty_caches):
+            return super().run(result)
 
 
 class Refresh:
