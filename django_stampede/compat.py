@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from functools import cache, partial
 from socket import socket
+from types import FrameType
 from typing import Any, NamedTuple, TextIO
 
 from asgiref.sync import AsyncToSync, SyncToAsync, _restore_context
@@ -83,6 +84,12 @@ def report_csrf_tokens(hear: Callable[[str], object]) -> None:
         return token
 
     csrf._mask_cipher_secret = mask_and_report  # type: ignore[attr-defined]
+
+
+def source_line(frame: FrameType, line: int) -> int:
+    """A Jinja2 template's frames have its file's name, but the lines of its compiled code."""
+    template = frame.f_globals.get("__jinja_template__")
+    return int(template.get_corresponding_lineno(line)) if template else line
 
 
 def used_nonce(request: HttpRequest) -> str:

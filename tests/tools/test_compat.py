@@ -4,11 +4,13 @@ import ast
 import asyncio
 import contextvars
 import importlib.util
+import inspect
 import io
 import socket
 from pathlib import Path
 
 import django
+import jinja2
 import pytest
 from asgiref.local import Local
 from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
@@ -293,3 +295,11 @@ def test_ifchanged():
 def test_a_test_cases_blocks_are_told_from_others(db):
     with transaction.atomic():
         assert [*map(compat.is_test_case_block, connection.atomic_blocks)] == [True, False]
+
+
+def test_a_jinja_frame_gives_its_templates_line():
+    def line():
+        frames = (each.frame for each in inspect.stack(0) if each.filename == "<template>")
+        return compat.source_line(frame := next(frames), frame.f_lineno)
+
+    assert jinja2.Template("\n\n{{ line() }}").render(line=line).strip() == "3"
