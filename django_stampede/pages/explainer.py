@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from django_stampede.pages.outcome import Outcome
     from django_stampede.pages.visit import Visit
 
-# "visitor" is the user or the session. The others come with a name.
-ReadKind = Literal["visitor", "meta", "cookie", "attribute", "session-key"]
+# All but the first two come with a name.
+ReadKind = Literal["user", "session", "meta", "cookie", "attribute", "session-key"]
 # Is told of every read as it happens, where the rules need only the first.
 OnRead = Callable[[ReadKind, str], None]
 

@@ -23,7 +23,7 @@ _SHARED = frozenset(
 )
 # The starts of headers that select a presentation. The forwarded ones are here for sites whose
 # settings do not put them into the key.
-_PRESENTATION = (
+PRESENTATION = (
     "HTTP_ACCEPT", "HTTP_X_REQUESTED_WITH", "HTTP_HX_", "HTTP_TURBO_FRAME", "HTTP_X_INERTIA",
     "HTTP_X_FORWARDED_HOST", "HTTP_X_FORWARDED_PORT", "HTTP_X_FORWARDED_PROTO",
 )  # fmt: skip
@@ -79,7 +79,7 @@ def dependence_of(reads: Reads, keyed: Reads, vary: Collection[str]) -> Dependen
             continue
         if key == EVERY or key in _CLIENT_ADDRESS:
             found.personal[key] = line
-        elif key in declared or key.startswith(_PRESENTATION):
+        elif key in declared or key.startswith(PRESENTATION):
             found.variant[header_name(key)] = line
         else:
             found.absent[key] = line

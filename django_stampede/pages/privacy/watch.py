@@ -103,7 +103,7 @@ class Watch:
     def _consult(self, original: object) -> Any:
         self.consulted_visitor = True
         if self._on_read:
-            self._on_read("visitor", "")
+            self._on_read("session" if original is self._session else "user", "")
         return original
 
     def __exit__(self, *exc_info: object) -> None:
