@@ -1,6 +1,7 @@
 """Rebuild an expired cache key once, not once per request."""
 
 from django_stampede.backends.aliases import get_cache
+from django_stampede.core.dependencies import add_tags
 from django_stampede.core.entry import EntryInfo
 from django_stampede.decorators import cache_exempt, cache_flexible
 from django_stampede.exceptions import (
@@ -14,8 +15,10 @@ from django_stampede.functions import memoize
 from django_stampede.pages.holes.calls import aon_each_visit, on_each_visit
 from django_stampede.pages.invalidation import (
     ainvalidate_fragment,
+    ainvalidate_pages,
     ainvalidate_url,
     invalidate_fragment,
+    invalidate_pages,
     invalidate_url,
 )
 from django_stampede.tracking.api import atables_changed, depends_on, tables_changed, untracked
@@ -28,7 +31,9 @@ __all__ = [
     "RecursiveRebuild",
     "StampedeError",
     "WaitTimeout",
+    "add_tags",
     "ainvalidate_fragment",
+    "ainvalidate_pages",
     "ainvalidate_url",
     "aon_each_visit",
     "atables_changed",
@@ -37,6 +42,7 @@ __all__ = [
     "depends_on",
     "get_cache",
     "invalidate_fragment",
+    "invalidate_pages",
     "invalidate_url",
     "memoize",
     "on_each_visit",

@@ -97,7 +97,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         inherited = self._new_client(max_connections=INHERITED_CONNECTIONS)  # sizes shared pools
         client, wakeups = self._new_client(), Wakeups()
         topology = _topology(client, inherited, emit)
-        servers = Servers(topology, Names(self.key_prefix), wakeups)
+        servers = Servers(topology, Names(self.key_prefix), wakeups, settings.max_rebuild)
         if settings.local:
             tracked = "" if self._has_own_keys() else self.key_prefix
             servers.keep_local_copies(settings.local, tracked)
@@ -148,7 +148,8 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
             return None, SimpleLazyObject(partial(self._redis_for, key))
         handle = self.handle()
         topology = GivenClient(client, handle.runtime.emit)
-        servers = Servers(topology, Names(self.key_prefix), handle.runtime.wakeups)
+        runtime, names = handle.runtime, Names(self.key_prefix)
+        servers = Servers(topology, names, runtime.wakeups, runtime.settings.max_rebuild)
         store = RedisStore(servers, Transport())
         return replace(handle, stores=Stores(store, store)), client
 

@@ -75,6 +75,18 @@ async def invalidate_tags(handle: Handle, tags: Sequence[str], soft: bool) -> No
         await _invalidate(handle, lambda handle: handle.store.invalidate_tags(tags, soft), (), tags)
 
 
+async def invalidate_tags_starting_with(
+    handle: Handle, prefixes: tuple[str, ...], soft: bool
+) -> None:
+    """A backlog holds only names, so this raises if the server is away."""
+
+    def repeat() -> None:
+        drive(handle.on(BLOCKING).store.invalidate_tags_starting_with(prefixes, soft))
+
+    await handle.executor.call(partial(_on_commit, repeat))
+    await handle.store.invalidate_tags_starting_with(prefixes, soft)
+
+
 async def _invalidate(
     handle: Handle, change: Change[T], keys: Sequence[str], tags: Sequence[str]
 ) -> T:

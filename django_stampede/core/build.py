@@ -58,6 +58,10 @@ def permit_for(handle: Handle, options: Options) -> Permit | None:
     return Permit(handle, options) if is_capped else None
 
 
+def pin_time(runtime: Runtime) -> float:
+    return runtime.settings.max_rebuild + runtime.settings.lease
+
+
 def refusal(name: str) -> RebuildFailed:
     return RebuildFailed(
         f"{name!r} has just failed to render {FAILURES_BEFORE_REFUSAL} times in a row."
@@ -80,6 +84,7 @@ class Build:
         self._dependencies = Dependencies()
         self._tracked = self._dependencies.database
         self._began, self._started = clock(), -math.inf
+        self._called_at = -math.inf  # `_started` can be moved back
         self._loop, self._is_orphan = running_loop(), False
 
     async def run(
@@ -130,11 +135,11 @@ class Build:
         # Race: a tag is invalidated, or a table written, while the callback runs. The result
         # carries the generations and the ledger's stamp from before the callback, so it is invalid
         # as soon as it is stored.
-        handle, options, settings = self._lease.handle, self._loader.options, self.runtime.settings
+        handle, options = self._lease.handle, self._loader.options
         try:
             await self._tracked.start(handle, options)
             if self._lease.is_held:
-                ttl = settings.max_rebuild + settings.lease
+                ttl = pin_time(self.runtime)
                 self._snapshot = await Snapshot.take(handle.store, options.tags, ttl)
         except Exception as error:
             handle = handle.fall_back(error, options, self.keys)
@@ -150,7 +155,8 @@ class Build:
     async def _call(self, left_running: list[Future[Any]]) -> Any:
         outer, executor = enclosing_builds.get(), self._lease.handle.executor
         enclosing_builds.set(inner := (*outer, self))
-        self.is_running, self._started = True, clock()
+        self.is_running = True
+        self._started = self._called_at = clock()
         try:
             with collecting(self._dependencies):
                 return await self._loader.run(executor, self.keys, left_running.append)
@@ -173,6 +179,7 @@ class Build:
     async def _finish(self, outcome: Any) -> dict[str, Answer]:
         loader, handle, tracked = self._loader, self._lease.handle, self._tracked
         try:
+            await self._take_added_tags()
             encoded = await handle.executor.compute(lambda: self._encode(outcome))
         except BaseException as error:
             await self._fail(error)
@@ -222,6 +229,18 @@ class Build:
             tables = tracker.outdated_by(footprint) if tracker and footprint else ()
             name = loader.counted_as or str(loader.names[key])
             counter.count_build(loader.kind, name, seconds / len(self.keys), tables)
+
+    async def _take_added_tags(self) -> None:
+        handle, tags = self._lease.handle, self._dependencies.added_tags
+        if tags and self._lease.is_held:
+            try:
+                handle.check(self.keys, self._loader.options)
+                await self._snapshot.add(
+                    handle.store, tags, pin_time(self.runtime), self._called_at
+                )
+            except Exception as error:
+                if not handle.store.is_unavailable(error):
+                    raise  # otherwise they stay unknown, so the entry is invalid
 
     def _encode(self, outcome: Any) -> dict[str, Encoded]:
         options, read, seen = self._loader.options, self._dependencies, self._lease.seen

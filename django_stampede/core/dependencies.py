@@ -1,5 +1,6 @@
 """What a callback read while it ran. Every build collects it in the same way."""
 
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,9 +8,11 @@ from contextvars import ContextVar
 
 from django_stampede.core.entry import STALE_PART, Entry
 from django_stampede.core.handle import Runtime
-from django_stampede.core.tags import merge
+from django_stampede.core.tags import merge, parse_tags
 from django_stampede.core.tracked import TrackedRun
 from django_stampede.runtime.primitives import restore
+
+_adding = threading.Lock()
 
 
 class Dependencies:
@@ -20,6 +23,7 @@ class Dependencies:
         self.database = TrackedRun()
         # By cache, because a generation means nothing in any store but its own.
         self.tags: dict[object, dict[str, bytes]] = {}
+        self.added_tags: tuple[str, ...] = ()  # by the callback itself
         self._outdated: set[tuple[object, str]] = set()
 
     def add(self, cache: object, entry: Entry, stale: bool) -> None:
@@ -54,6 +58,14 @@ def depend_on(cache: Runtime, entry: Entry, stale: bool | None = None) -> None:
         cache.tracker.depend_on(entry.footprint)
     if (dependencies := current_dependencies.get()) is not None:
         dependencies.add(cache, entry, not entry.is_fresh(time.time()) if stale is None else stale)
+
+
+def add_tags(*tags: str) -> None:
+    """Tag the value, fragment or page that is being built. Outside a build it does nothing."""
+    checked = parse_tags(tags)
+    if (dependencies := current_dependencies.get()) is not None:
+        with _adding:
+            dependencies.added_tags = parse_tags(dependencies.added_tags + checked)
 
 
 @contextmanager

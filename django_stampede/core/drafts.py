@@ -29,11 +29,12 @@ def encode(
     replaced: Entry | None,
 ) -> Encoded:
     (fresh, total), flags = draft.lifetime, options.flags | draft.flags
-    tags = dict(snapshot.generations) or dict.fromkeys(options.tags, UNKNOWN)
+    own = dict.fromkeys((*options.tags, *dependencies.added_tags), UNKNOWN)
+    tags = own | snapshot.for_entries
     if draft.inherits:
         merge(tags, dependencies.tags.get(runtime, {}))
         if len(tags) > MAX_TAGS_WITH_INHERITED:
-            tags, total = dict.fromkeys(options.tags, UNKNOWN), 0
+            tags, total = own, 0
     # Race: after a soft invalidation the whole is rebuilt first, from a part that is still old.
     if dependencies.any_stale if draft.inherits else dependencies.is_outdated_by(runtime, tags):
         fresh, flags = -_stale_for(replaced), flags | STALE_PART

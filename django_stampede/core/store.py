@@ -116,6 +116,13 @@ class Probe(NamedTuple):
     raw: bytes | None  # only where the trailer could make the entry invalid
 
 
+class Invalidated(NamedTuple):
+    """The latest moments, on the deadline clock, at which a tag may have been invalidated."""
+
+    hard: float
+    soft: float
+
+
 class NotAnInteger(Exception):
     """The store cannot add to this value by itself."""
 
@@ -222,6 +229,11 @@ class TagStore(Protocol):
         """Unpin, and keep those still in the given generation for `ttl`. Gives today's ones."""
 
     async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None: ...
+
+    async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
+        """Each that exists for the whole call. `last_invalidated` does not hear of these."""
+
+    async def last_invalidated(self, tags: Sequence[str]) -> list[Invalidated]: ...
 
 
 class LockStore(Protocol):

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from django_stampede.core.entry import GENERATION_SIZE, HARD, NO_TAGS
+from django_stampede.core.entry import GENERATION_SIZE, HARD, NO_TAGS, SOFT
 from django_stampede.core.store import TagStore
 
 Tags = str | Iterable[str]
@@ -57,10 +57,30 @@ class Snapshot:
     def __init__(self, generations: Mapping[str, bytes] = NO_TAGS) -> None:
         self.generations = generations
         self._pinned = list(generations)
+        self._overtaken: dict[str, bytes] = {}
 
     @classmethod
     async def take(cls, store: TagStore, tags: Sequence[str], ttl: float) -> "Snapshot":
         return cls(dict(zip(tags, await store.pin_tags(tags, ttl), strict=True)) if tags else {})
+
+    async def add(self, store: TagStore, tags: Iterable[str], ttl: float, as_of: float) -> None:
+        """Take more tags, as they were at an earlier moment."""
+        if not (new := [tag for tag in tags if tag not in self.generations]):
+            return
+        pinned = await store.pin_tags(new, ttl)
+        self._pinned += new
+        self._overtaken |= dict.fromkeys(new, UNKNOWN)  # until the store shows otherwise
+        self.generations = {**self.generations, **dict(zip(new, pinned, strict=True))}
+        # Race: the callback reads a row, its tag is invalidated, and only then is the tag added.
+        for tag, last in zip(new, await store.last_invalidated(new), strict=True):
+            if max(last) < as_of:
+                del self._overtaken[tag]
+            elif last.hard < as_of:
+                self._overtaken[tag] = self.generations[tag][HARD] + UNKNOWN[SOFT]
+
+    @property
+    def for_entries(self) -> dict[str, bytes]:
+        return {**self.generations, **self._overtaken}
 
     @property
     def basis(self) -> bytes:

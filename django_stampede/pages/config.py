@@ -16,6 +16,7 @@ from django_stampede import conf
 from django_stampede.core.lifetimes import Ttl, is_pair, parse_lifetime
 from django_stampede.core.options import UNSET, JitterArg
 from django_stampede.core.tags import Tags
+from django_stampede.keying import digest
 from django_stampede.runtime.executors import is_async
 
 MAX_BODY = 2 * 1024 * 1024
@@ -78,6 +79,13 @@ def _tests(value: object, name: str) -> tuple[Callable[[HttpRequest], object], .
     return found
 
 
+def _key_suffix(value: object, name: str) -> str:
+    if value is not None and type(value) not in (str, int):
+        raise TypeError(f"{name} must be a string, such as a commit id, not {value!r}.")
+    text = "" if value is None else str(value).strip()
+    return text and f".{digest(text)[:16]}"
+
+
 # What advertising, analytics and mail services add to a link.
 TRACKING_PARAMS = (
     "utm_*", "gclid", "gclsrc", "dclid", "gbraid", "wbraid", "gad_source", "gad_campaignid",
@@ -102,6 +110,7 @@ class SiteSettings:
     vary_headers: tuple[str, ...] = conf.option((), _headers)
     ignore_headers: frozenset[str] = conf.option(frozenset(), _headers_or_keys)
     shared_attributes: frozenset[str] = conf.option(frozenset(), _names)
+    release: str = conf.option("", _key_suffix)
     auto_holes: bool = conf.option(False, _flag)
 
 

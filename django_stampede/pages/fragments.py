@@ -15,12 +15,15 @@ from django_stampede.core.options import Options
 from django_stampede.core.rebuild import rebuild
 from django_stampede.core.refresh import refresh
 from django_stampede.keying import digest, spell
+from django_stampede.pages.config import site_settings
+from django_stampede.pages.explainer import current_explainer
 from django_stampede.pages.holes.fragment import Fragment, output_of, record
 from django_stampede.pages.holes.stored import Outdated
 from django_stampede.pages.keys import locale
 from django_stampede.pages.loaders import HIT_FOR_MISS_LIFETIME
 from django_stampede.runtime.executors import Executor, LeftRunning
 
+FRAGMENT_TAG_PREFIX = "stampede.fragment."
 # Stored in place of output that belongs to one visitor, so that the next ones do not queue.
 HIT_FOR_MISS = None
 Render = Callable[[], str]
@@ -29,7 +32,7 @@ IsPersonal = Callable[[str], bool]
 
 
 def fragment_tag(name: str, vary_on: Sequence[object]) -> str:
-    return f"stampede.fragment.{digest(repr([str(name), *map(spell, vary_on)]))}"
+    return f"{FRAGMENT_TAG_PREFIX}{digest(repr([str(name), *map(spell, vary_on)]))}"
 
 
 class _FragmentLoader(Loader):
@@ -73,8 +76,12 @@ async def serve_fragment(
     is_personal: IsPersonal,
 ) -> str:
     """The first of the options' tags is the fragment's own."""
+    if explainer := current_explainer.get():
+        loader = _FragmentLoader(name, name, options, partial(record, context, render), is_personal)
+        return output_of(await explainer.fragment(handle, loader, render), context)
     language, zone = locale()
-    key = handle.make_key(f"{options.tags[0]}.{language}.{zone}", None, None)
+    release = site_settings().release
+    key = handle.make_key(f"{options.tags[0]}.{language}.{zone}{release}", None, None)
     found = await lookup(handle, key, name, options)
     if type(found) is Fresh and type(found.value) is str:
         if counter := handle.runtime.counter:

@@ -1,11 +1,14 @@
 from functools import partial
 from typing import Any
 
-from django_stampede.backends.aliases import get_cache_unless_dummy
+from django.core.cache import caches
+
+from django_stampede.backends.aliases import get_cache_unless_dummy, runtime_of
+from django_stampede.backends.writes import invalidate_tags_starting_with
 from django_stampede.pages.config import site_settings
-from django_stampede.pages.fragments import fragment_tag
-from django_stampede.pages.keys import tags_for_url
-from django_stampede.runtime.executors import AWAITING
+from django_stampede.pages.fragments import FRAGMENT_TAG_PREFIX, fragment_tag
+from django_stampede.pages.keys import URL_TAG_PREFIX, tags_for_url
+from django_stampede.runtime.executors import AWAITING, drive
 
 
 def invalidate_url(url: str, *, soft: bool = False, cache: str | None = None) -> None:
@@ -29,6 +32,24 @@ async def ainvalidate_fragment(
     name: str, *vary_on: Any, soft: bool = False, cache: str | None = None
 ) -> None:
     await _ainvalidate(cache, [fragment_tag(name, vary_on)], soft)
+
+
+def invalidate_pages(*, soft: bool = False, cache: str | None = None) -> None:
+    """Drop every page and fragment, of every release. With no `cache`, it is in all caches."""
+    drive(_invalidate_pages(cache, soft, awaiting=False))
+
+
+async def ainvalidate_pages(*, soft: bool = False, cache: str | None = None) -> None:
+    await _invalidate_pages(cache, soft, awaiting=True)
+
+
+async def _invalidate_pages(cache: str | None, soft: bool, *, awaiting: bool) -> None:
+    # Each has a tag of its own, also while it is being built. So hits need no tag for this.
+    # A page built meanwhile from a fragment that is still to be found has that fragment's tag.
+    for alias in [cache] if cache else filter(runtime_of, caches):
+        if backend := get_cache_unless_dummy(alias):
+            prefixes = URL_TAG_PREFIX, FRAGMENT_TAG_PREFIX
+            await invalidate_tags_starting_with(backend.handle(awaiting), prefixes, soft)
 
 
 def _invalidate(alias: str | None, tags: list[str], soft: bool) -> None:

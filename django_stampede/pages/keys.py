@@ -14,6 +14,7 @@ from django_stampede.pages.config import Policy, site_settings
 from django_stampede.pages.languages import paths_in_all_languages
 
 KEY_PREFIX = "stampede.page."
+URL_TAG_PREFIX = "stampede.url."
 _LONG_RUNS = re.compile(r"[A-Za-z0-9]{12,}")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
@@ -40,7 +41,7 @@ def has_token(address: Address) -> bool:
 
 
 def url_tag(host: str, path: str, query: str) -> str:
-    return f"stampede.url.{digest(repr((host, path, query)))}"
+    return f"{URL_TAG_PREFIX}{digest(repr((host, path, query)))}"
 
 
 def normal_host(scheme: str, host: str) -> str:
@@ -97,11 +98,11 @@ def locale() -> tuple[str | None, str]:
 
 
 def page_key(request: HttpRequest, policy: Policy, address: Address, extra: object) -> str:
-    cookies = [request.COOKIES.get(name) for name in site_settings().vary_cookies]
-    parts = address, policy.view, policy.key_prefix, locale()
-    if cookies or extra:
-        return _key_of(*parts, cookies, extra and spell(extra))
-    return _plain_key_of(*parts)
+    site, parts = site_settings(), (address, policy.view, policy.key_prefix, locale())
+    if site.vary_cookies or extra:
+        cookies = [request.COOKIES.get(name) for name in site.vary_cookies]
+        return _key_of(*parts, cookies, extra and spell(extra)) + site.release
+    return _plain_key_of(*parts) + site.release
 
 
 def _key_of(address: Address, *others: object) -> str:

@@ -194,6 +194,9 @@ class Mirrored:
     async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None:
         await self._change(lambda s: s.invalidate_tags(tags, soft))
 
+    async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
+        await self._change(lambda s: s.invalidate_tags_starting_with(prefixes, soft))
+
     def forget(self, keys: Iterable[str]) -> None:
         self._server.forget(listed := list(keys))
         self._outage.apply(_removing(listed))

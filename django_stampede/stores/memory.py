@@ -15,6 +15,7 @@ from django_stampede.core.store import (
     Commit,
     Ending,
     Failure,
+    Invalidated,
     Probe,
     Seen,
     Status,
@@ -97,6 +98,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         self._leases: Expiring[_Lease] = Expiring(max_entries)
         # A missing generation is safe, so these need no expiry of their own: the bound will do.
         self._tags: Expiring[bytes] = Expiring(max_entries * 4)
+        self._invalidated: Expiring[Invalidated] = Expiring(max(max_entries, 10_000))
         self._locks: Expiring[bytes] = Expiring(max(max_entries, 100_000))
 
     def check(self, keys: Iterable[str]) -> None:
@@ -300,10 +302,23 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
 
     async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None:
         with self._mutex:
-            for tag in tags:
-                if generation := self._tags.get(tag):
-                    softened = generation[HARD] + new_generation()[SOFT]
-                    self._tags.put(tag, softened, math.inf if soft else 0)
+            for tag, last in zip(tags, await self.last_invalidated(tags), strict=True):
+                latest = Invalidated(last.hard if soft else clock(), clock())
+                self._invalidated.put(tag, latest, math.inf)
+                self._replace_generation(tag, soft)
+
+    async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
+        with self._mutex:
+            for tag in [tag for tag in self._tags.items if tag.startswith(prefixes)]:
+                self._replace_generation(tag, soft)
+
+    def _replace_generation(self, tag: str, soft: bool) -> None:
+        if generation := self._tags.get(tag):
+            self._tags.put(tag, generation[HARD] + new_generation()[SOFT], math.inf if soft else 0)
+
+    async def last_invalidated(self, tags: Sequence[str]) -> list[Invalidated]:
+        with self._mutex:
+            return [self._invalidated.get(t) or Invalidated(-math.inf, -math.inf) for t in tags]
 
     async def lock(self, key: str, token: bytes, ttl: float, unique: bool) -> bool:
         with self._mutex:

@@ -86,7 +86,8 @@ def test_a_lease_is_in_its_values_slot_and_holds_its_whole_key(prefix, key):
     assert names.leased_key(names.lease(key)) == key
 
 
-def test_no_helper_key_is_left_once_the_entries_have_expired(cache, server):
+def test_no_helper_key_is_left_once_the_entries_have_expired(configure, server):
+    cache = configure(MAX_REBUILD=60)
     cache.remember("a", 0.3, lambda: 1, tags=["t", "u"])
     cache.put("b", 1, (0, 0.4), tags="t")
     cache.flexible("b", (1, 2), Loader(KeyError()), tags="t", refresh="inline")
@@ -94,7 +95,9 @@ def test_no_helper_key_is_left_once_the_entries_have_expired(cache, server):
     with pytest.raises(KeyError):
         cache.remember("failed", 60, Loader(KeyError()), tags="w")
     cache.invalidate_tags("u", "never used", soft=True)
-    assert eventually(lambda: server.keys(f"{cache.key_prefix}*") == [], 3)
+    notices = {Names(cache.key_prefix).notice(tag, True).encode() for tag in ("u", "never used")}
+    assert eventually(lambda: set(server.keys(f"{cache.key_prefix}*")) == notices, 3)
+    assert all(0 < server.ttl(notice) <= 60 for notice in notices)
 
 
 def test_an_evicted_tag_invalidates_its_entries(cache, server):

@@ -17,7 +17,7 @@ from django_stampede.core.store import (
 )
 from django_stampede.stores.redis import scripts
 from django_stampede.stores.redis.scripts import Script
-from django_stampede.stores.redis.sender import Call, Sender, ms, seconds
+from django_stampede.stores.redis.sender import ROUNDING, Call, Sender, ms, seconds
 
 CLAIM = Script("prelude", "clock", "handoff", "claim", writes=False)
 RENEW = Script("prelude", "clock", "handoff", "renew", writes=False)
@@ -26,8 +26,6 @@ RELEASE = Script("prelude", "clock", "handoff", "release", writes=False)
 PERMITS = Script("clock", "permits", writes=False)
 # Two clocks may run this far apart in speed. Ages are rounded to the safe side by as much.
 DRIFT = 0.001
-# The server's times are cut to milliseconds.
-ROUNDING = 0.002
 Arguments = Sequence[object]
 
 

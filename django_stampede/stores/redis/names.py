@@ -34,6 +34,9 @@ class Names:
     def tag(self, tag: str) -> str:
         return self._tags + tag
 
+    def notice(self, tag: str, soft: bool) -> str:
+        return f"{self.helpers}invalidated:{'soft' if soft else 'hard'}:{tag}"
+
 
 def _slot_tag(key: str) -> str:
     """A Cluster hash tag for the slot of a key that cannot stand in braces itself."""

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from redis import exceptions
@@ -11,11 +11,12 @@ from django_stampede.runtime.primitives import clock
 from django_stampede.stores.redis import breaker, scripts
 from django_stampede.stores.redis.connections import Node
 from django_stampede.stores.redis.errors import (
+    UnsupportedServer,
     explained,
     is_cross_slot,
     is_migrating,
 )
-from django_stampede.stores.redis.pools import Pipeline
+from django_stampede.stores.redis.pools import Command, Pipeline
 from django_stampede.stores.redis.scripts import Script
 from django_stampede.stores.redis.servers import Servers
 from django_stampede.stores.redis.transport import Transport
@@ -26,6 +27,8 @@ PIPELINED_KEYS = 4 * BATCH
 # A proxy over two equal shards passes for one server once in 2^31 probes.
 PROBE_KEYS = 32
 PROBE_INTERVAL = 60.0
+# The server's times are cut to milliseconds.
+ROUNDING = 0.002
 # A script, its keys and its arguments.
 Call = tuple[Script, Sequence[str], Sequence[Any]]
 
@@ -134,6 +137,34 @@ class Sender:
             else:
                 results.append((group, reply))
         return results
+
+    async def _scan(
+        self, node: Node, pattern: str, batch: int, act: Callable[[list[str]], Awaitable[int]]
+    ) -> int:
+        cursor, count = None, 0
+        while cursor != 0:
+            command = "SCAN", cursor or 0, "MATCH", pattern, "COUNT", batch
+            cursor, found = await self._send_keyless(node, command)
+            keys = []
+            for key in found:
+                try:
+                    keys.append(key.decode())
+                except UnicodeDecodeError:  # another client's, so it has no lease
+                    count += await self._send(node, "", ("DEL", key))
+            count += await act(keys)
+        return count
+
+    async def _send_keyless(self, node: Node, command: Command) -> Any:
+        try:
+            return await self._send(node, "", command)
+        except exceptions.ConnectionError as error:
+            if node.enforces_slots or await self._probe_shards(node):
+                raise
+            raise UnsupportedServer(
+                f"The server is a proxy over several shards, and hung up on {command[0]}. So "
+                "delete_pattern(), invalidate_pages() and clear() cannot work. Use tags, or raise "
+                "VERSION."
+            ) from error
 
     async def _probe_shards(self, node: Node) -> bool:
         """Find out whether one server is behind the address.

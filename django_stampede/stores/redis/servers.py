@@ -4,7 +4,7 @@ import threading
 from collections.abc import Hashable, Iterable
 
 from django_stampede.conf import LocalSettings
-from django_stampede.runtime.primitives import Wakeups
+from django_stampede.runtime.primitives import BoundedDict, Wakeups
 from django_stampede.stores.redis.connections import Node
 from django_stampede.stores.redis.local import LocalTier
 from django_stampede.stores.redis.names import Names
@@ -17,9 +17,14 @@ logger = logging.getLogger("django_stampede")
 class Servers:
     """A cache's servers, and what this process keeps open to them for both of its stores."""
 
-    def __init__(self, topology: Topology, names: Names, wakeups: Wakeups) -> None:
+    def __init__(
+        self, topology: Topology, names: Names, wakeups: Wakeups, longest_build: float
+    ) -> None:
         self.topology = topology
         self.names = names
+        self.longest_build = longest_build
+        # When this process had sent each of its invalidations' notices, by token.
+        self.own_notices: BoundedDict[float] = BoundedDict()
         self.tiers: dict[Node, LocalTier] = {}
         self._wakeups = wakeups
         self._listeners: dict[Hashable, Listener] = {}

@@ -1,8 +1,7 @@
 """The ValueStore protocol on Redis."""
 
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from redis import exceptions
 
@@ -13,10 +12,9 @@ from django_stampede.core.store import Probe
 from django_stampede.runtime.primitives import clock
 from django_stampede.stores.redis import scripts
 from django_stampede.stores.redis.connections import Node
-from django_stampede.stores.redis.errors import UnsupportedServer, is_cross_slot, is_migrating
+from django_stampede.stores.redis.errors import is_cross_slot, is_migrating
 from django_stampede.stores.redis.leases import RedisLeases
 from django_stampede.stores.redis.local import LocalTier, expiry
-from django_stampede.stores.redis.pools import Command
 from django_stampede.stores.redis.sender import BATCH, Call, ms, seconds
 
 # Passing more bytes than this through Lua costs more than a second round trip.
@@ -161,33 +159,6 @@ class RedisValues(RedisLeases):
         for node in nodes:
             await self._scan(node, names.lease_pattern(pattern), max(batch, BATCH), revoke)
         return sum([await self._scan(node, pattern, batch, remove) for node in nodes])
-
-    async def _scan(
-        self, node: Node, pattern: str, batch: int, act: Callable[[list[str]], Awaitable[int]]
-    ) -> int:
-        cursor, count = None, 0
-        while cursor != 0:
-            command = "SCAN", cursor or 0, "MATCH", pattern, "COUNT", batch
-            cursor, found = await self._send_keyless(node, command)
-            keys = []
-            for key in found:
-                try:
-                    keys.append(key.decode())
-                except UnicodeDecodeError:  # another client's, so it has no lease
-                    count += await self._send(node, "", ("DEL", key))
-            count += await act(keys)
-        return count
-
-    async def _send_keyless(self, node: Node, command: Command) -> Any:
-        try:
-            return await self._send(node, "", command)
-        except exceptions.ConnectionError as error:
-            if node.enforces_slots or await self._probe_shards(node):
-                raise
-            raise UnsupportedServer(
-                f"The server is a proxy over several shards, and hung up on {command[0]}. So "
-                "delete_pattern() and clear() cannot work. Use tags, or raise VERSION."
-            ) from error
 
     async def clear(self) -> None:
         try:

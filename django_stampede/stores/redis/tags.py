@@ -1,0 +1,91 @@
+"""The TagStore protocol on Redis."""
+
+import glob
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from django_stampede.core.store import Invalidated
+from django_stampede.core.tags import new_generation
+from django_stampede.runtime.primitives import clock
+from django_stampede.stores.redis import scripts
+from django_stampede.stores.redis.pools import Command, Pipeline
+from django_stampede.stores.redis.sender import BATCH, ROUNDING, Call, Sender, checked, ms
+
+
+class RedisTags(Sender):
+    """A tag is a key. Each invalidation also leaves a notice, for builds that add the tag late."""
+
+    async def pin_tags(self, tags: Sequence[str], ttl: float) -> list[bytes]:
+        return await self._update_tags("pin", ttl, {tag: (new_generation(), 0) for tag in tags})
+
+    async def settle_tags(
+        self, tags: Mapping[str, bytes], pinned: Iterable[str], ttl: float
+    ) -> list[bytes | None]:
+        pins = set(pinned)
+        args = {tag: (generation, int(tag in pins)) for tag, generation in tags.items()}
+        return [generation or None for generation in await self._update_tags("settle", ttl, args)]
+
+    async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None:
+        # Race: a build pins the new generation, and finds no notice yet. So notices go first.
+        kept = ms(self._servers.longest_build)
+        token = f"{kept} {os.urandom(8).hex()}"
+        notices = [self._names.notice(tag, soft) for tag in tags]
+        for group in self._by_node(notices):
+            # A full server refuses them, as it does the entries that they are for.
+            commands = Pipeline(("SET", key, token, "PX", kept) for key in group)
+            await self._send(self._topology.primary(group[0]), group[0], commands)
+        self._servers.own_notices.put(token, clock())
+        await self._replace_generations(tags, soft)
+
+    async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
+        head = self._names.tag("")
+
+        async def invalidate(keys: list[str]) -> int:
+            tags = (key.removeprefix(head) for key in keys)
+            await self._replace_generations([t for t in tags if t.startswith(prefixes)], soft)
+            return 0
+
+        stem = os.path.commonprefix(prefixes)  # noqa: RUF071 - these are not paths
+        pattern = f"{glob.escape(head + stem)}*"
+        for node in await self._transport.offload(self._topology.primaries):
+            await self._scan(node, pattern, BATCH, invalidate)
+
+    async def last_invalidated(self, tags: Sequence[str]) -> list[Invalidated]:
+        moments = {}
+        for group in self._by_node(self._names.notice(t, s) for t in tags for s in (False, True)):
+            commands: list[Command] = [(name, key) for key in group for name in ("PTTL", "GET")]
+            node = self._topology.primary(group[0])
+            replies = checked(await self._send(node, group[0], Pipeline(commands)))
+            for key, pttl, token in zip(group, replies[::2], replies[1::2], strict=True):
+                moments[key] = self._moment_of(pttl, token)
+        notice = self._names.notice
+        return [Invalidated(moments[notice(t, False)], moments[notice(t, True)]) for t in tags]
+
+    def _moment_of(self, pttl: int, token: bytes | None) -> float:
+        if pttl < 0 or token is None:
+            return clock() - self._servers.longest_build
+        estimate = clock() - (int(token.split()[0]) - pttl) / 1000 + ROUNDING
+        # The server counts in whole milliseconds, and a rebuild can follow sooner than that.
+        return min(estimate, self._servers.own_notices.get(token.decode(), math.inf))
+
+    async def _replace_generations(self, tags: Sequence[str], soft: bool) -> None:
+        if soft:
+            await self._update_tags("soften", 0, {tag: (new_generation(), 0) for tag in tags})
+            return
+        for group in self._by_node(map(self._names.tag, tags)):
+            try:
+                await self._with_keys(self._topology.primary(group[0]), "DEL", group)
+            finally:
+                self.forget(group)
+
+    async def _update_tags(
+        self, action: str, ttl: float, by_tag: Mapping[str, tuple[bytes, int]]
+    ) -> list[bytes]:
+        by_key = {self._names.tag(tag): args for tag, args in by_tag.items()}
+
+        def call(group: list[str]) -> Call:
+            args = action, ms(ttl), *(arg for key in group for arg in by_key[key])
+            return scripts.TAGS, group, args
+
+        return await self._answers(list(by_key), call)
