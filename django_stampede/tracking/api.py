@@ -26,10 +26,13 @@ def untracked() -> Iterator[None]:
 def depends_on(*models: ModelArg) -> None:
     """Count these models as read by the entry that is being built."""
     for given, model in zip(models, _classes(models, "depends_on"), strict=True):
-        if tracked_aliases():
-            alias = given._state.db if isinstance(given, Model) else None
-            connection = connections[alias or router.db_for_read(model)]
-            observer_of(connection).read(frozenset(tables_of(model)))
+        note_read(model, given._state.db if isinstance(given, Model) else None)
+
+
+def note_read(model: type[Model], alias: str | None) -> None:
+    if tracked_aliases():
+        connection = connections[alias or router.db_for_read(model)]
+        observer_of(connection).read(frozenset(tables_of(model)))
 
 
 def tables_changed(*models: ModelArg, using: str | None = None) -> None:

@@ -39,7 +39,10 @@ class Observer:
 
     @classmethod
     def of(cls, connection: BaseDatabaseWrapper) -> Self | None:
-        return next((each for each in connection.execute_wrappers if isinstance(each, cls)), None)
+        for wrapper in connection.execute_wrappers:
+            if isinstance(wrapper, cls):
+                return wrapper
+        return None
 
     def __call__(
         self, execute: Execute, sql: object, params: object, many: bool, context: Mapping[str, Any]

@@ -1,7 +1,6 @@
 """What a request or a build has read from the database so far."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -69,17 +68,21 @@ class Reads:
 open_reads: ContextVar[tuple[Reads, ...]] = ContextVar("stampede.reads", default=())
 
 
-@contextmanager
-def reading(reads: Reads, *, counts: bool = True) -> Iterator[None]:
+class reading:  # not a generator, as each request pays for one
     """Unless `counts` is false, what is read inside also counts for the block around it."""
-    outer = open_reads.get()
-    open_reads.set(inner := (*outer, reads))
-    try:
-        yield
-    finally:
-        restore(open_reads, inner, outer)
-        if outer and counts:
-            outer[-1].add(reads)
+
+    def __init__(self, reads: Reads, *, counts: bool = True) -> None:
+        self._reads, self._counts = reads, counts
+
+    def __enter__(self) -> None:
+        self._outer = open_reads.get()
+        self._inner = (*self._outer, self._reads)
+        open_reads.set(self._inner)
+
+    def __exit__(self, *exc_info: object) -> None:
+        restore(open_reads, self._inner, self._outer)
+        if self._outer and self._counts:
+            self._outer[-1].add(self._reads)
 
 
 def within_request(chain: Iterable[Reads]) -> list[Reads]:

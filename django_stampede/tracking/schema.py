@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 
 from django.apps import apps
 from django.db.models import Model
@@ -13,6 +13,7 @@ EVERYTHING = "*"
 _WORD = re.compile(r"\w+")
 
 
+@lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     return re.split(r'["`]\.["`]', name)[-1].strip('"`').lower()
 

@@ -73,7 +73,7 @@ def decode(encoded: Encoded, row: Callable[[RowKey], object]) -> Any:
     if type(encoded) is not list:
         return encoded
     kind, *parts = encoded
-    parts = [decode(part, row) for part in parts]
+    parts = [decode(part, row) if type(part) is list else part for part in parts]
     if kind in _FROM_TEXT:
         return _FROM_TEXT[kind](*parts)
     if kind in _COLLECTIONS:

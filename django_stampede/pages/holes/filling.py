@@ -6,12 +6,12 @@ from functools import cached_property, partial
 
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponseBase
-from django.middleware.csrf import get_token
 from django.utils import timezone, translation
 from django.utils.html import escapejs
 
 from django_stampede import compat
 from django_stampede.pages.holes import arguments, calls, locating
+from django_stampede.pages.holes.csrf import token_for
 from django_stampede.pages.holes.node import NoCacheNode, node_at
 from django_stampede.pages.holes.recording import Recording
 from django_stampede.pages.holes.rows import LazyRow, RowKey
@@ -24,7 +24,8 @@ class Filling:
 
     def __init__(self, holes: Holes, scope: Scope) -> None:
         self.holes, self._scope = holes, scope
-        self._keys: list[RowKey] = []
+        self._templates = locating.Templates()
+        self._lazy_rows: dict[RowKey, object] = {}
         self._deleted: RowKey | None = None
         self.wheres: list[str] = []  # of the blocks
         self._texts = [
@@ -51,7 +52,7 @@ class Filling:
     def defer_to(self, recording: Recording) -> Sequence[tuple[int, str]]:
         """Like `texts`, with a marker for each block."""
         # Loaded now: once the enclosing render has ended, a deleted row cannot make a miss.
-        recording.rows.loaded.update({key: self._row(key) for key in self._keys})
+        recording.rows.loaded.update({key: self._row(key) for key in self._lazy_rows})
         wheres = iter(self.wheres)
         return [
             (at, recording.markers.add(hole, next(wheres)) if isinstance(hole, Block) else make())
@@ -74,17 +75,18 @@ class Filling:
         return row
 
     def _lazy_row(self, key: RowKey) -> object:
-        self._keys.append(key)
-        self._scope.rows.expect(key)
-        loaded = self._scope.rows.loaded.get(key)
-        return LazyRow(key, partial(self._row, key)) if loaded is None else loaded
+        if key not in self._lazy_rows:
+            self._scope.rows.expect(key)
+            row = self._scope.rows.loaded.get(key)
+            self._lazy_rows[key] = LazyRow(key, partial(self._row, key)) if row is None else row
+        return self._lazy_rows[key]
 
     def _block(self, block: Block) -> Callable[[], str]:
-        engine = locating.engine_named(block.engine)
-        template, node = node_at(engine, block.source, block.ordinal)
+        template = self._templates.find(block.engine, block.source)
+        node = node_at(template, block.ordinal)
         self.wheres.append(node.where)
         values = {n: arguments.decode(v, self._lazy_row) for n, v in block.arguments.items()}
-        blocks = locating.blocks_for(engine, block.inheritance)
+        blocks = self._templates.blocks_for(block.engine, block.inheritance)
         state = block.autoescape, block.use_l10n, block.use_tz
         around = Surroundings(template, blocks, values, block.unnamed, *state)
         return partial(self._render, node, around, block)
@@ -92,10 +94,14 @@ class Filling:
     def _render(self, node: NoCacheNode, around: Surroundings, block: Block) -> str:
         self._scope.processed(around.template.engine)  # in the request's own language
         zone = arguments.decode(block.zone, self._row)
+        has_own_language = block.language != translation.get_language()
+        has_own_zone = zone is not timezone.get_current_timezone()
+        if not (has_own_language or has_own_zone):
+            return node.render_inside(self._scope, around)
         with ExitStack() as stack:
-            if block.language != translation.get_language():
+            if has_own_language:
                 stack.enter_context(translation.override(block.language))
-            if zone is not timezone.get_current_timezone():
+            if has_own_zone:
                 stack.enter_context(timezone.override(zone))
             return node.render_inside(self._scope, around)
 
@@ -110,4 +116,4 @@ class Filling:
 
     @cached_property
     def _csrf_token(self) -> str:
-        return get_token(self._scope.request)  # type: ignore[arg-type]
+        return token_for(self._scope.request)  # type: ignore[arg-type]

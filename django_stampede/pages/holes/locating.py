@@ -33,6 +33,9 @@ class Blocks(NamedTuple):
             block.context = context
 
 
+NO_BLOCKS = Blocks()
+
+
 def engine_alias(engine: Engine) -> str:
     for backend in engines.all():
         if getattr(backend, "engine", None) is engine:
@@ -115,10 +118,21 @@ def inheritance_of(engine: Engine, context: Context) -> Inheritance | None:
     return Inheritance([source_of(template) for template in chain], entered, current)
 
 
-def blocks_for(engine: Engine, inheritance: Inheritance | None) -> Blocks:
-    if inheritance is None:
-        return Blocks()
-    versions = _versions([template_with(engine, source) for source in inheritance.chain])
-    for name, count in inheritance.entered.items():
-        del versions.blocks[name][-count:]
-    return Blocks(versions, inheritance.block)
+class Templates:
+    """Those of one response's holes. Each is looked up once, as most holes share a few."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, ...], Template] = {}
+
+    def find(self, alias: str, source: Source) -> Template:
+        if (template := self._found.get(key := (alias, *source))) is None:
+            template = self._found[key] = template_with(engine_named(alias), source)
+        return template
+
+    def blocks_for(self, alias: str, inheritance: Inheritance | None) -> Blocks:
+        if inheritance is None:
+            return NO_BLOCKS
+        versions = _versions([self.find(alias, source) for source in inheritance.chain])
+        for name, count in inheritance.entered.items():
+            del versions.blocks[name][-count:]
+        return Blocks(versions, inheritance.block)

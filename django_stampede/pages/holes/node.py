@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from django.conf import settings
 from django.db.models import Model
-from django.template import Context, Engine, Node, Template, TemplateSyntaxError
+from django.template import Context, Node, Template, TemplateSyntaxError
 from django.template.base import FilterExpression, NodeList, Parser, Token, token_kwargs
 from django.utils import timezone, translation
 from django.utils.functional import LazyObject
@@ -32,7 +33,7 @@ class NoCacheNode(Node):
         self.nodelist, self._named, self._ordinal, self._text = nodelist, named, ordinal, text
         self._uses_blocks = bool(re.search(r"\bblock\b", text))
 
-    @property
+    @cached_property
     def where(self) -> str:
         line = self.token.lineno if self.token else None
         return f"{self.origin.template_name or self.origin.name!s}, line {line}"
@@ -71,7 +72,7 @@ class NoCacheNode(Node):
                     f"names {expression.token!r}, which would store one visitor's for all. The "
                     "block gets the request and the context processors' variables by itself."
                 )
-        blocks = locating.Blocks.of(context) if self._uses_blocks else locating.Blocks()
+        blocks = locating.Blocks.of(context) if self._uses_blocks else locating.NO_BLOCKS
         unnamed: set[Any] = set()
         if settings.DEBUG:
             unnamed = context.flatten().keys() - {*_ALWAYS_THERE, *processed, *values}
@@ -82,7 +83,7 @@ class NoCacheNode(Node):
     def _describe(self, context: Context, around: Surroundings, rows: Rows) -> Block:
         engine = around.template.engine
         source = locating.source_of(locating.template_from(engine, self.origin))
-        if node_at(engine, source, self._ordinal)[1]._text != self._text:
+        if node_at(locating.template_with(engine, source), self._ordinal)._text != self._text:
             raise Outdated("it has changed since it was compiled")
         inheritance = locating.inheritance_of(engine, context) if self._uses_blocks else None
         encoded = {}
@@ -125,11 +126,11 @@ def _is_the_visitor(
     return has_identity and any(value is given for given in processed.values())
 
 
-def node_at(engine: Engine, source: Any, ordinal: int) -> tuple[Template, NoCacheNode]:
-    template: Any = locating.template_with(engine, source)
-    if (node := template.extra_data.get(_NODES, {}).get(ordinal)) is None:
-        raise Outdated(f"{source[0]} has no such tag")
-    return template, node
+def node_at(template: Any, ordinal: int) -> NoCacheNode:
+    node: NoCacheNode | None = template.extra_data.get(_NODES, {}).get(ordinal)
+    if node is None:
+        raise Outdated(f"{template.origin.template_name} has no such tag")
+    return node
 
 
 def parse_nocache(parser: Parser, token: Token) -> NoCacheNode:

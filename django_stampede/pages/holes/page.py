@@ -79,7 +79,7 @@ def filling_for(request: HttpRequest, stored: str) -> Filling:
 
 
 def _is_zipped(response: HttpResponseBase) -> bool:
-    return response.get("Content-Encoding") == "gzip"
+    return response.headers.get("Content-Encoding") == "gzip"
 
 
 def _text_of(response: Any, *, unzip: bool) -> str:
@@ -121,17 +121,17 @@ def leave_empty(request: HttpRequest, response: HttpResponseBase, holes: Holes) 
 def _insert(response: Any, texts: Sequence[tuple[int, str]]) -> None:
     if not texts:
         return
-    encoded = [(at, text.encode(response.charset).decode("latin-1")) for at, text in texts]
-    content = splice(response.content.decode("latin-1"), encoded).encode("latin-1")
+    charset = response.charset  # which parses a header each time
+    content = splice(response.content, [(at, text.encode(charset)) for at, text in texts])
     if _is_zipped(response):
         content = compress_string(content, max_random_bytes=GZipMiddleware.max_random_bytes)
     response.content = content
     for header in _SHARED_HEADERS:
-        del response[header]
+        response.headers.pop(header)
     _make_private(response)
 
 
 def _make_private(response: HttpResponseBase) -> None:
-    directives = filter(None, map(str.strip, response.get("Cache-Control", "").split(",")))
-    kept = (d for d in directives if d.partition("=")[0].lower() not in _SHARED_DIRECTIVES)
-    response["Cache-Control"] = ", ".join((*kept, "private"))
+    directives = filter(None, map(str.strip, response.headers.get("Cache-Control", "").split(",")))
+    kept = [d for d in directives if d.partition("=")[0].lower() not in _SHARED_DIRECTIVES]
+    response.headers["Cache-Control"] = ", ".join((*kept, "private"))

@@ -41,7 +41,9 @@ class Rows:
         if key not in self.loaded:
             model, database, _ = key
             pks = {key.pk, *self._expected.pop((model, database), ())}
-            found = {r.pk: r for r in model._base_manager.using(database).filter(pk__in=pks)}
+            # Compiling the model's default ordering can take a quarter of the time.
+            rows = model._base_manager.using(database).filter(pk__in=pks).order_by()
+            found = {row.pk: row for row in rows}
             self.loaded.update({RowKey(model, database, pk): found.get(pk) for pk in pks})
         return self.loaded[key]
 

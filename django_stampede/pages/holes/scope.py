@@ -11,7 +11,7 @@ from django.template.base import NodeList
 from django_stampede import compat
 from django_stampede.pages.holes.locating import Blocks
 from django_stampede.pages.holes.rows import LazyRow, Rows
-from django_stampede.tracking.api import depends_on
+from django_stampede.tracking.api import note_read
 
 _SCOPE = "stampede.scope"
 
@@ -93,7 +93,7 @@ class Surroundings(NamedTuple):
 
 
 def _is_row(value: object) -> TypeGuard[Model]:
-    return issubclass(type(value), Model | LazyRow)  # isinstance() would load other lazy objects
+    return issubclass(type(value), (Model, LazyRow))  # isinstance() would load other lazy objects
 
 
 def render_in(scope: Scope, around: Surroundings, nodelist: NodeList) -> tuple[str, list[str]]:
@@ -106,9 +106,12 @@ def render_in(scope: Scope, around: Surroundings, nodelist: NodeList) -> tuple[s
     used: list[str] = []
     if around.unnamed:
         context.dicts.append(_Unnamed(around.unnamed, used))
-    context.update({**scope.processed(around.template.engine), **around.values})
+    context.dicts.append({**scope.processed(around.template.engine), **around.values})
     # For a fragment inside, which may show them with no query.
-    depends_on(*(row for row in around.values.values() if _is_row(row)))
-    with context.render_context.push_state(around.template):
-        around.blocks.enter(context)
-        return nodelist.render(context), used
+    for row in {id(value): value for value in around.values.values() if _is_row(value)}.values():
+        note_read(row.__class__, row._state.db)
+    # The context is this block's alone, so nothing needs to be popped.
+    context.render_context.template = around.template
+    context.render_context.dicts.append({})
+    around.blocks.enter(context)
+    return nodelist.render(context), used

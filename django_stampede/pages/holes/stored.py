@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, AnyStr, Literal, NamedTuple
 
 # A value as `arguments.encode` gives it.
 Encoded = Any
@@ -77,11 +77,11 @@ def _block(fields: list[Any]) -> Block:
     return Block(engine, source, ordinal, inheritance and Inheritance(*inheritance), *rest)
 
 
-def splice(text: str, insertions: Sequence[tuple[int, str]]) -> str:
+def splice(text: AnyStr, insertions: Sequence[tuple[int, AnyStr]]) -> AnyStr:
     """`insertions` are in the order of their offsets."""
-    parts: list[str] = []
+    parts: list[AnyStr] = []
     start = 0
     for offset, inserted in insertions:
         parts += text[start:offset], inserted
         start = offset
-    return "".join((*parts, text[start:]))
+    return text[:0].join([*parts, text[start:]])
