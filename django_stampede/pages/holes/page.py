@@ -21,7 +21,7 @@ from django_stampede.pages.privacy import advice
 from django_stampede.runtime.executors import Executor
 
 # They describe the shared part alone, or would let another cache keep the whole.
-_SHARED_HEADERS = "ETag", "Last-Modified", "Content-Length", "Expires"
+_SHARED_HEADERS = frozenset({"etag", "last-modified", "content-length", "expires"})
 _SHARED_DIRECTIVES = "public", "s-maxage", "private"
 _LOST = (
     "was rendered by render(), but its view answered with something else. If the view kept that "
@@ -123,12 +123,16 @@ def _insert(response: Any, texts: Sequence[tuple[int, str]]) -> None:
         return
     charset = response.charset  # which parses a header each time
     content = splice(response.content, [(at, text.encode(charset)) for at, text in texts])
-    if _is_zipped(response):
+    names = set(map(str.lower, response.headers))  # asking for one that it lacks is slow
+    if "content-encoding" in names and _is_zipped(response):
         content = compress_string(content, max_random_bytes=GZipMiddleware.max_random_bytes)
     response.content = content
-    for header in _SHARED_HEADERS:
-        response.headers.pop(header)
-    _make_private(response)
+    for name in names & _SHARED_HEADERS:
+        del response.headers[name]
+    if "cache-control" in names:
+        _make_private(response)
+    else:
+        response.headers["Cache-Control"] = "private"
 
 
 def _make_private(response: HttpResponseBase) -> None:

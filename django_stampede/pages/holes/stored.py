@@ -84,4 +84,5 @@ def splice(text: AnyStr, insertions: Sequence[tuple[int, AnyStr]]) -> AnyStr:
     for offset, inserted in insertions:
         parts += text[start:offset], inserted
         start = offset
-    return text[:0].join([*parts, text[start:]])
+    parts.append(text[start:])
+    return text[:0].join(parts)
