@@ -15,7 +15,7 @@ from tests.benchmarks.browser import visit
 from tests.benchmarks.measure import ROUNDS, Comparison, checked, interleave
 from tests.benchmarks.site import BODY, only_hits
 
-FORM, SECRET = "/cache_flexible/form/", "s" * 32
+FORM, SECRET = "/form/", "s" * 32
 OURS = "cache_flexible, token hole and tracking"
 
 

@@ -68,12 +68,16 @@ def twenty(template, value):
 
 
 theirs = cache_page(3600, cache="django-redis")
+PAGES = {
+    "cache_page": theirs(page),
+    "cache_flexible": cache_flexible(*PAIR)(page),
+    "local": cache_flexible(*PAIR, cache="local")(page),
+    "counted": cache_flexible(*PAIR, cache="counted")(page),
+    "form": cache_flexible(*PAIR)(form),
+}
 urlpatterns = [
-    path("cache_page/", theirs(page)),
-    path("cache_flexible/", cache_flexible(*PAIR)(page)),
-    path("local/", cache_flexible(*PAIR, cache="local")(page)),
-    path("counted/", cache_flexible(*PAIR, cache="counted")(page)),
-    path("cache_flexible/form/", cache_flexible(*PAIR)(form)),
+    # One route, as each route before a contender's own would add to its time.
+    path("<name>/", lambda request, name: PAGES[name](request)),
     path("cache_page/<int:number>/", theirs(page)),
     path("cache_flexible/<int:number>/", cache_flexible(*PAIR, tags=("products",))(page)),
     path("cache/twenty/<int:number>/", twenty("cache.html", get_then_set)),
