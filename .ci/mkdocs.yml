@@ -34,6 +34,7 @@ nav:
       - operations.md
       - redis.md
       - monitoring.md
+      - admin.md
       - performance.md
   - Coming from:
       - upgrading.md
