@@ -3,6 +3,7 @@ from functools import partial
 from django.contrib.auth.mixins import LoginRequiredMixin
 from django.contrib.messages.views import SuccessMessageMixin
 from django.shortcuts import render
+from django.utils.translation import gettext_lazy as _
 from django.views.generic import UpdateView
 
 from django_stampede import cache_flexible, get_cache
@@ -13,12 +14,13 @@ from testproject.shop.models import Product
 def home(request):
     """Cached by the middleware. It takes on the tables of the value that it reads."""
     top = get_cache().flexible("bestsellers", queries.WINDOWS, queries.bestsellers)
-    return render(request, "shop/home.html", {"products": top})
+    return render(request, "shop/home.html", {"heading": _("Bestsellers"), "products": top})
 
 
 @cache_flexible(60, 600)
 def catalogue(request):
-    return render(request, "shop/home.html", {"products": Product.objects.order_by("pk")})
+    context = {"heading": _("All lamps"), "products": Product.objects.order_by("pk")}
+    return render(request, "shop/home.html", context)
 
 
 @cache_flexible(60, 600)
@@ -31,4 +33,4 @@ def product(request, pk):
 class EditProduct(LoginRequiredMixin, SuccessMessageMixin, UpdateView):
     model = Product
     fields = ["name", "price"]
-    success_message = "Saved %(name)s."
+    success_message = _("Saved %(name)s.")

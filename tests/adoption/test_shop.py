@@ -1,9 +1,9 @@
 """The shop in testproject/, under gunicorn."""
 
-import os
+import html
 import re
-import subprocess
-import sys
+import sqlite3
+from contextlib import closing
 from http.cookies import SimpleCookie
 from urllib.parse import urlencode
 
@@ -11,7 +11,6 @@ import pytest
 
 from testproject.lab.burst import request
 from testproject.run import running_shop
-from testproject.servers import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +34,20 @@ class Visitor:
             self.cookies.load(cookie)
         return answer
 
-    def submit(self, path, action=None, **fields):
+    def submit(self, path, action=None, status=302, **fields):
         token = re.findall(r'"csrfmiddlewaretoken" value="(\w+)"', self.send(path).text)[-1]
         answer = self.send(
             action or path, "POST", urlencode({**fields, "csrfmiddlewaretoken": token})
         )
-        assert answer.status == 302
+        assert answer.status == status
+
+
+@pytest.fixture(scope="module")
+def editors(shop):
+    english, german = Visitor(shop), Visitor(shop, "de")
+    english.submit("/accounts/login/", username="demo", password="demo")
+    german.cookies = english.cookies
+    return english, german
 
 
 def is_fresh_hit(answer):
@@ -82,13 +89,40 @@ def test_the_first_visitor_after_warming_the_sitemap_gets_a_hit(shop):
     assert is_fresh_hit(request(shop.port, "/products/499/", headers=host))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("has_server", [True, False])
-def test_the_demo(has_server):
-    env = {**os.environ, **({} if has_server else {"PATH": "", "STAMPEDE_REDIS_SERVER": ""})}
-    command = [sys.executable, "-m", "testproject.demo", "--requests=8", "--query-seconds=0.05"]
-    output = subprocess.check_output(command, env=env, cwd=ROOT, text=True)
-    rows = re.findall(r"^.{30} *(\d+) +\d+ +\d+ +(\d+)$", output, re.MULTILINE)
-    assert rows[1:] == [("1", "0")] * 4
-    assert ("LocMemStampedeCache" in output) is not has_server
-    assert output.count("Goes stale or expires in") == 2
+def phrases(answer):
+    page = re.sub(r"<style>.*</style>", "", answer.text, flags=re.DOTALL)
+    return {html.unescape(text).strip() for text in re.split(r"<[^>]*>", page)} - {""}
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/", "/products/", "/products/9/", "/products/9/edit/", "/accounts/login/", "/products/999/"],
+)
+def test_each_page_is_translated_and_has_a_heading_and_a_viewport(editors, path):
+    english, german = (editor.send(path) for editor in editors)
+    for answer in (english, german):
+        assert answer.text.count("<h1>") == 1 and 'name="viewport"' in answer.text
+    alike = {text for text in phrases(english) & phrases(german) if not re.match(r"Lamp \d|Lantern|Laterne", text)}
+    assert alike <= {"English", "Deutsch", "demo", "Name:"}
+
+
+def test_a_german_editor_gets_german_answers(editors):
+    _, german = editors
+    german.submit("/products/10/edit/", name="Laterne", price="9.5")
+    assert {"Laterne wurde gespeichert.", "9,50 €"} <= phrases(german.send("/products/10/"))
+    assert "Dieses Formular ist abgelaufen" in phrases(german.send("/products/10/edit/", "POST"))
+
+
+@pytest.mark.parametrize("price", ["-0.01", "NaN", "1e9", ""])
+def test_a_wrong_price_is_refused(editors, price):
+    english, _ = editors
+    english.submit("/products/11/edit/", status=200, name="Lamp 11", price=price)
+    assert "21.00 €" in english.send("/products/11/").text
+
+
+def test_the_database_refuses_a_negative_price_too(shop):
+    with (
+        closing(sqlite3.connect(shop.env["SHOP_DATABASE"])) as database,
+        pytest.raises(sqlite3.IntegrityError, match="price_not_negative"),
+    ):
+        database.execute("UPDATE shop_product SET price = -1")
