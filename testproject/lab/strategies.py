@@ -1,63 +1,69 @@
-"""Four ways to cache the bestsellers. Each returns what happened to its caller."""
+"""Ways to cache the bestsellers. Each returns what happened to its caller."""
 
-import time
 from contextvars import ContextVar
 
 from django.dispatch import receiver
 
-from django_stampede import get_cache
 from django_stampede.signals import cache_event
-from testproject.shop import queries
 
 KEY = "lab:bestsellers"
 FRESH, TOTAL = 600, 3600
+WAIT = 120  # a slow machine should show as slow, not as failing
 _events = ContextVar("lab_events", default=None)
 
 
-def run_query():
-    cache = get_cache()
-    number = cache.incr("lab:queries", ignore_key_check=True)
-    began = time.time()
-    rows = queries.bestsellers()
-    cache.set(f"lab:query:{number}", {"start": began, "end": time.time()}, TOTAL)
-    return rows
-
-
-def plain(cache):
-    if cache.get(KEY) is not None:
-        return "hit"
-    cache.set(KEY, run_query(), FRESH)
+def plain(cache, key, query):
+    """get(), then set(). Each request that misses runs the query."""
+    if cache.get(key) is not None:
+        return _kind_of_hit(cache, key)
+    cache.set(key, query(), FRESH)
     return "ran"
 
 
-def lock(cache):
+def lock(cache, key, query):
+    """One request runs the query. The others queue for its lock, and fail after 5 s."""
+
     def check_again_or_build():
-        return "waited" if plain(cache) == "hit" else "ran"
+        if cache.get(key) is not None:
+            return "waited"
+        cache.set(key, query(), FRESH)
+        return "ran"
 
-    if cache.get(KEY) is not None:
-        return "hit"
-    return cache.lock("lab:lock", 10).block(5, check_again_or_build)
+    if cache.get(key) is not None:
+        return _kind_of_hit(cache, key)
+    return cache.lock(f"{key}:lock", 10).block(5, check_again_or_build)
 
 
-def remember(cache):
-    return _outcome(lambda: cache.remember(KEY, FRESH, run_query))
+def remember(cache, key, query):
+    """One request runs the query, and the others get its result. A stale value is a miss."""
+    return _outcome(key, lambda: cache.remember(key, FRESH, query, wait=WAIT))
 
 
-def flexible(cache):
-    return _outcome(lambda: cache.flexible(KEY, (FRESH, TOTAL), run_query))
+def flexible(cache, key, query):
+    """Like remember, but a stale value is served at once and refreshed in the background."""
+    return _outcome(key, lambda: cache.flexible(key, (FRESH, TOTAL), query, wait=WAIT))
 
 
 STRATEGIES = {strategy.__name__: strategy for strategy in (plain, lock, remember, flexible)}
 
 
-def _outcome(read):
-    kinds = []
-    _events.set(kinds)
-    read()
-    return {"rebuilt": "ran", "fenced": "ran"}.get(kinds[0], kinds[0])
+def _kind_of_hit(cache, key):
+    """get() returns a stale value as it does a fresh one."""
+    return "stale" if cache.inspect(key).state == "stale" else "hit"
+
+
+def _outcome(key, read):
+    events = []
+    token = _events.set(events)
+    try:
+        read()
+    finally:
+        _events.reset(token)
+    kind = next(event.kind for event in events if event.key == key)
+    return "ran" if kind in ("rebuilt", "fenced") else kind
 
 
 @receiver(cache_event)
 def _note(event, **kwargs):
-    if event.key == KEY and (kinds := _events.get()) is not None:
-        kinds.append(event.kind)
+    if (events := _events.get()) is not None:
+        events.append(event)

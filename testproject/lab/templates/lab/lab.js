@@ -1,87 +1,81 @@
-const LABELS = {
-  ran: "ran the query",
-  waited: "waited",
-  stale: "got stale",
-  hit: "got fresh",
-  background: "refresh in the background",
-  failed: "failed",
-};
-const KEPT = 6;
+// Sends the form's actions to the server.
 const form = document.querySelector("form");
 const state = document.querySelector("#state");
 const notice = document.querySelector("#notice");
-const milliseconds = (seconds) => `${Math.round(seconds * 1000)} ms`;
+const otherTabs = new BroadcastChannel("lab");
+const csrfCookie = () => document.cookie.match(/(?:^|; )csrftoken=(\w+)/)?.[1];
 
-async function send(action, method = "POST") {
-  const body = method === "POST" ? new FormData(form) : undefined;
+function say(text, isError = false) {
+  notice.textContent = text;
+  notice.classList.toggle("error", isError);
+}
+
+async function errorText(response) {
+  const text = await response.text();
+  if (!response.headers.get("Content-Type")?.includes("html")) return text;
+  const { body } = new DOMParser().parseFromString(text, "text/html");
+  return body.textContent.replace(/\s+/g, " ").trim();
+}
+
+async function ask(action, options) {
+  const response = await fetch(`${action}/`, options).catch((error) => {
+    throw new Error(`The server did not answer: ${error.message}`);
+  });
+  if (!response.ok) {
+    const text = (await errorText(response)).slice(0, 500);
+    throw new Error(`The server answered HTTP ${response.status}: ${text}`);
+  }
+  const result = await response.json();
+  state.value = result.state;
+  return result;
+}
+
+function showState() {
+  ask("state").catch((error) => {
+    state.value = "unknown";
+    say(error.message, true);
+  });
+}
+
+async function post(action, onResult) {
+  const body = new FormData(form);
+  const focused = document.activeElement;
   const fieldsets = form.querySelectorAll("fieldset");
   fieldsets.forEach((fieldset) => (fieldset.disabled = true));
   try {
-    const response = await fetch(`${action}/`, { method, body });
-    if (!response.ok) throw new Error(`HTTP ${response.status}`);
-    const result = await response.json();
-    state.value = result.state;
-    return result;
+    // A login replaces the token that this page came with. The cookie has the current one.
+    if (!csrfCookie()) await ask("state");
+    body.set("csrfmiddlewaretoken", csrfCookie());
+    onResult(await ask(action, { method: "POST", body }));
   } catch (error) {
-    notice.textContent = `The server did not answer: ${error.message}`;
+    say(error.message, true);
   } finally {
     fieldsets.forEach((fieldset) => (fieldset.disabled = false));
+    focused?.focus({ preventScroll: true });
+    otherTabs.postMessage("changed");
   }
 }
 
-function show(title, { requests, queries }) {
-  const card = document.querySelector("template").content.cloneNode(true);
-  const write = (selector, text) => (card.querySelector(selector).textContent = text);
-  const rows = [...requests].sort((a, b) => a.start - b.start);
-  if (!rows.some((row) => row.outcome === "ran")) {
-    rows.unshift(...queries.map((query) => ({ ...query, outcome: "background" })));
-  }
-  const zero = Math.min(...rows.map((row) => row.start));
-  const span = Math.max(...rows.map((row) => row.end)) - zero;
-  const times = requests.map((row) => row.end - row.start).sort((a, b) => a - b);
-  write("h2", title);
-  write(".queries", queries.length);
-  write(".median", milliseconds(times[times.length >> 1]));
-  write(".slowest", milliseconds(times.at(-1)));
-  write(".span", milliseconds(span));
-
-  const timeline = card.querySelector(".timeline");
-  timeline.ariaLabel = `A bar for each of ${requests.length} requests, from its start to its end`;
-  for (const row of rows) {
-    const bar = timeline.appendChild(document.createElement("div"));
-    bar.className = row.outcome;
-    bar.title = `${LABELS[row.outcome]}, ${milliseconds(row.end - row.start)}`;
-    bar.style.marginLeft = `${((row.start - zero) / span) * 100}%`;
-    bar.style.width = `${((row.end - row.start) / span) * 100}%`;
-  }
-  for (const [outcome, label] of Object.entries(LABELS)) {
-    const count = rows.filter((row) => row.outcome === outcome).length;
-    if (!count) continue;
-    const item = card.querySelector(".legend").appendChild(document.createElement("li"));
-    item.className = outcome;
-    item.textContent = `${count} ${label}`;
-  }
-  const main = document.querySelector("main");
-  main.prepend(card);
-  main.children[KEPT]?.remove();
-}
-
-form.addEventListener("submit", async (event) => {
+form.addEventListener("submit", (event) => {
   event.preventDefault();
-  const title = `${form.strategy.value}, on a ${state.value} key`;
-  notice.textContent = "The requests are running…";
-  const result = await send("fire");
-  if (!result) return;
-  show(title, result);
-  notice.textContent = "Each bar is one request. The newest burst comes first.";
+  const strategy = form.strategy.value;
+  say("The requests are running…");
+  post("fire", (result) => {
+    addCard(strategy, result);
+    say("Each bar is one query or request. All cards share one time scale, and the newest is first.");
+  });
 });
 
 for (const button of form.querySelectorAll("[data-action]")) {
-  button.addEventListener("click", async () => {
-    const result = await send(button.dataset.action);
-    if (button.dataset.action === "stale" && result?.state === "missing") {
-      notice.textContent = "There is nothing to go stale yet. Fire a burst first.";
-    }
-  });
+  const { action } = button.dataset;
+  button.addEventListener("click", () =>
+    post(action, (result) => {
+      if (action === "expire") say("The value is deleted.");
+      else if (result.state === "missing") say("There is nothing to go stale yet. Fire a burst first.");
+      else say("The value is stale: still there, but due for a refresh.");
+    }),
+  );
 }
-send("state", "GET");
+otherTabs.addEventListener("message", showState);
+window.addEventListener("focus", showState); // an edit in the shop can outdate the key too
+showState();
