@@ -63,4 +63,20 @@ else:
     CACHES = {"default": {"BACKEND": "django_stampede.locmem.LocMemStampedeCache"}}
 CACHES["default"]["STAMPEDE"] = {"TRACK": {}}
 
+# Only for the demo's row with a cap. A real site would set it on its one cache.
+CAP = 2
+CACHES["capped"] = {
+    **CACHES["default"],
+    "KEY_PREFIX": "capped",
+    "STAMPEDE": {"MAX_CONCURRENT_REBUILDS": CAP},
+}
+
 STAMPEDE_PAGES = {"AUTO_HOLES": True, "EXCLUDE_PATHS": [r"^/lab/"]}
+
+# Without DEBUG, Django would only mail a server error's traceback.
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "handlers": {"stderr": {"class": "logging.StreamHandler"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+}

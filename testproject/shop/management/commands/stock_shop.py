@@ -2,8 +2,9 @@ import random
 import time
 
 from django.contrib.auth.models import User
-from django.core.management import BaseCommand, call_command
+from django.core.management import BaseCommand, CommandError, call_command
 
+from testproject.run import query_seconds
 from testproject.shop import queries
 from testproject.shop.models import Product, Sale
 
@@ -15,10 +16,12 @@ class Command(BaseCommand):
     help = "Fill a new database, with enough sales for the bestsellers query to be slow."
 
     def add_arguments(self, parser):
-        parser.add_argument("--seconds", type=float, default=0.3, help="How slow.")
+        parser.add_argument("--seconds", type=query_seconds, default=0.3, help="How slow.")
 
     def handle(self, seconds, **options):
         call_command("migrate", verbosity=0)
+        if Product.objects.exists():
+            raise CommandError("This database is stocked already. Set SHOP_DATABASE to a new file.")
         User.objects.create_user("demo", password="demo")
         products = Product.objects.bulk_create(
             Product(name=f"Lamp {n}", price=10 + n % 90) for n in range(1, PRODUCTS + 1)
