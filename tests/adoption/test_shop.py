@@ -102,7 +102,11 @@ def test_each_page_is_translated_and_has_a_heading_and_a_viewport(editors, path)
     english, german = (editor.send(path) for editor in editors)
     for answer in (english, german):
         assert answer.text.count("<h1>") == 1 and 'name="viewport"' in answer.text
-    alike = {text for text in phrases(english) & phrases(german) if not re.match(r"Lamp \d|Lantern|Laterne", text)}
+    alike = {
+        text
+        for text in phrases(english) & phrases(german)
+        if not re.match(r"Lamp \d|Lantern|Laterne", text)
+    }
     assert alike <= {"English", "Deutsch", "demo", "Name:"}
 
 
