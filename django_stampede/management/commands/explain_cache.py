@@ -1,0 +1,91 @@
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from django.conf import settings
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+
+from django_stampede.explaining.explanation import Explanation
+from django_stampede.explaining.pages import explain
+from django_stampede.explaining.sandbox import BadUser, login_of, user_named
+from django_stampede.explaining.summary import Summary, page_data
+from django_stampede.explaining.text import page_line, summary_lines
+from django_stampede.management.output import write
+from django_stampede.warming.pages import check_host
+from django_stampede.warming.report import Result, printable
+from django_stampede.warming.sources import UrlSources, add_url_arguments, read_url_sources
+from django_stampede.warming.urls import BadSource, Url
+
+INTERRUPTED = 130
+
+
+class Command(BaseCommand):
+    help = "Render pages without storing them, and list all that keeps them from being shared."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("urls", nargs="*", metavar="URL", help="A page's URL or path.")
+        add_url_arguments(parser)
+        parser.add_argument("--user", metavar="NAME", help="Ask as this user, not as a guest.")
+        parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+
+    def handle(self, *args: Any, **given: Any) -> None:
+        try:
+            sources = read_url_sources({**given, "base_url": _base_url(given)}, given["urls"])
+            login = None if given["user"] is None else login_of(user_named(given["user"]))
+        except (BadSource, BadUser) as problem:
+            raise CommandError(printable(str(problem))) from None
+        if not sources.are_given:
+            raise CommandError("Name the pages, as in: explain_cache / or --sitemap /sitemap.xml")
+        summary, pages, is_interrupted = Summary(), [], False
+        try:
+            for page in self._explanations(sources, login):
+                summary.add(page)
+                if given["json"]:
+                    pages.append(page_data(page))
+                elif given["verbosity"] or page.error:
+                    write(self.stdout, page_line(page))
+        except KeyboardInterrupt:
+            is_interrupted = True
+        if given["json"]:
+            write(self.stdout, json.dumps({"pages": pages, **summary.as_data()}))
+        elif text := "\n".join(summary_lines(summary)):
+            write(self.stdout, text if given["verbosity"] else text.lstrip())
+        if is_interrupted:
+            raise CommandError("Interrupted.", returncode=INTERRUPTED)
+        if failed := summary.verdicts["failed"]:
+            raise CommandError(f"{failed} failed.", returncode=1)
+
+    def _explanations(
+        self, sources: UrlSources, login: dict[str, str] | None
+    ) -> Iterator[Explanation]:
+        seen: set[Url] = set()
+        for url in sources.urls:
+            if isinstance(url, Result) and url.outcome == "warning":
+                write(self.stderr, printable(f"Warning: {url.target}: {url.reason}"))
+            elif isinstance(url, Result):
+                yield Explanation(url.target, error=url.reason)
+            else:
+                for language in sources.languages or [url.language]:
+                    if (page := url._replace(language=language, is_counted=False)) not in seen:
+                        seen.add(page)
+                        yield _explain(page, sources.headers, login)
+
+
+def _explain(url: Url, headers: Mapping[str, str], login: dict[str, str] | None) -> Explanation:
+    name = f"{url} [{url.language}]" if url.language else str(url)
+    try:
+        check_host(url)
+    except BadSource as problem:
+        return Explanation(name, error=str(problem))
+    return explain(name, url.environ(url.language, headers), login)
+
+
+def _base_url(given: Mapping[str, Any]) -> str | None:
+    """Nothing is stored, so for a bare path any host that the site answers to will do."""
+    named = *given["urls"], *given["url"], *given["sitemap"]
+    if given["base_url"] or not any(text.startswith("/") for text in named):
+        return given["base_url"] or None
+    host = next((host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*"), "localhost")
+    # The base's scheme goes for all URLs of its host, so one that was written out decides.
+    is_secure = settings.SECURE_SSL_REDIRECT or any(u.startswith(f"https://{host}") for u in named)
+    return f"{'https' if is_secure else 'http'}://{host}"
