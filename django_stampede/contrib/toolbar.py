@@ -4,7 +4,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from debug_toolbar.panels import Panel
+from django.http import HttpRequest, HttpResponseBase
+from django.template.loader import render_to_string
 
+from django_stampede.explaining.panel import Asked, asked_by, panel_context
+from django_stampede.pages import status
 from django_stampede.signals import CacheEvent, cache_event
 
 MAX_ROWS = 1000
@@ -18,7 +22,7 @@ def _record(sender: object, event: CacheEvent, **kwargs: object) -> None:
             {
                 "alias": event.alias,
                 "key": str(event.key or ""),
-                "state": event.kind,
+                "state": f"{event.kind} ({event.reason})" if event.reason else event.kind,
                 "age": event.age,
                 "wait": event.duration * 1000,
                 "error": repr(event.error) if event.error else "",
@@ -47,5 +51,13 @@ class StampedePanel(Panel):  # type: ignore[misc]
     def disable_instrumentation(self) -> None:
         _rows.set(None)
 
-    def generate_stats(self, request: object, response: object) -> None:
-        self.record_stats({"calls": self._calls})
+    def generate_stats(self, request: HttpRequest, response: HttpResponseBase) -> None:
+        said = response.get(status.HEADER, "")
+        self.record_stats({"calls": self._calls, "status": said, "asked": asked_by(request)})
+
+    @property
+    def content(self) -> str:
+        """The page is rendered again only now, when someone has opened the panel."""
+        stats = self.get_stats()
+        explained = panel_context(Asked(*asked)) if (asked := stats.get("asked")) else {}
+        return render_to_string(self.template, {**stats, **explained})
