@@ -7,6 +7,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
 _HEADING = re.compile(r"^(?:# (\S+\.py)|\{# ((?:Changes to )?\S+\.html) #\})\n", re.MULTILINE)
+_CHANGE = re.compile(r"({% nocache.*?%})(.*)({% endnocache %})")
 
 
 def project():
@@ -37,12 +38,14 @@ def apply(page, settings, package=None):
         (project() / name).write_text(code)
 
 
+def pattern_of(change):
+    """What a line of "Changes to" goes around."""
+    return ".*?".join(map(re.escape, _CHANGE.fullmatch(change)[2].split("…")))
+
+
 def _wrapped(template, changes):
     for change in changes.splitlines():
-        start, inside, end = re.fullmatch(
-            r"({% nocache.*?%})(.*)({% endnocache %})", change
-        ).groups()
-        pattern = ".*?".join(map(re.escape, inside.split("…")))
+        (start, inside, end), pattern = _CHANGE.fullmatch(change).groups(), pattern_of(change)
         template, count = re.subn(pattern, rf"{start}\g<0>{end}", template, flags=re.DOTALL)
         assert count == 1, f"{inside} is there {count} times"
     return template

@@ -1,5 +1,6 @@
 """Run by tests/sites/test_sites.py."""
 
+import re
 from copy import deepcopy
 
 import pytest
@@ -7,9 +8,12 @@ from django.contrib.auth.models import User
 from django.urls import reverse
 from oscar.core.loading import get_model
 
+from django_stampede.templatetags.stampede import CacheFlexibleNode
+from tests.sites import explained, recipe
 from tests.sites.harness import Visitor, comparable, is_hit, token_in, warm
-from tests.sites.oscar_shop import content
+from tests.sites.oscar_shop import content, stock
 from tests.sites.oscar_shop.content import Product
+from tests.support.explaining import report
 
 
 @pytest.fixture(scope="session")
@@ -102,3 +106,58 @@ def test_each_hit_counts_as_a_view_and_is_remembered(urls, cold):
     record.refresh_from_db()
     assert record.num_views == views + 1
     assert is_hit(page := client.get(second.get_absolute_url())) and "Green 5" in page.text
+
+
+def sample(urls):
+    """A category, and a product without and with a review."""
+    return urls[2], *(product(title).get_absolute_url() for title in ("Black 1", "Black 2"))
+
+
+def test_on_the_stock_shop_explain_cache_names_each_edit_of_the_recipe(
+    urls, cold, settings, monkeypatch
+):
+    pages, pieces = settings.STAMPEDE_PAGES, dict(recipe.pieces("oscar.md"))
+    stock.undo_the_recipe(settings, monkeypatch)
+    found = report(*sample(urls))
+
+    advised, holes = explained.lines_to_wrap(found), list(stock.holes_of_the_recipe())
+    assert len(holes) == 12
+    assert [name for name, lines in holes if lines.isdisjoint(advised.get(name, ()))] == []
+
+    methods = re.findall(r"^    def (\w+)", pieces["caching.py"], re.MULTILINE)
+    functions = {
+        mend: {place["function"] for place in explained.places(found, mend)}
+        for mend in ("Make this lazy", "on_each_visit", "context processor")
+    }
+    assert functions["Make this lazy"] | functions["on_each_visit"] == set(methods)
+    assert functions["on_each_visit"] == {"send_signal"}
+    assert functions["context processor"] == {stock.PROCESSOR.rpartition(".")[2]}
+
+    advice = explained.advice(found)
+    assert [key for key in pages.keys() - {"BYPASS_IF"} if f'["{key}"]' not in advice] == []
+    assert all(f"add {name!r} to" in advice for name in pages["SHARED_ATTRIBUTES"])
+
+
+def test_it_names_the_queries_in_holes_that_the_recipes_fragments_spare(urls, cold, monkeypatch):
+    history = f"--header=Cookie: oscar_history=[{product('Clay 1').pk}]"
+    monkeypatch.setattr(CacheFlexibleNode, "render", lambda tag, c: tag.nodelist.render(c))
+    holes = report(*sample(urls), history)["holes"]
+    lines = " ".join(
+        line for hole in holes for line in (*hole["queries_by_line"], hole["at"]) if hole["queries"]
+    )
+    fragments = [
+        name
+        for name, code in recipe.pieces("oscar.md")
+        if re.search(r"cache_flexible|for_guests", code)
+    ]
+    assert len(fragments) == 6
+    assert [name for name in fragments if f"{name.removeprefix('templates/')}:" not in lines] == [
+        "templates/same_for_guests.html"  # the recipe's own, for the two that include it
+    ]
+
+
+def test_after_the_recipe_it_asks_for_no_more(urls, cold):
+    warm(sample(urls))
+    found = report(*sample(urls), "--user=editor")
+    assert {page["detail"] for page in found["pages"]} == {""}
+    assert [cause["name"] for cause in found["causes"]] == ["add_to_basket_form_post_data_#"]

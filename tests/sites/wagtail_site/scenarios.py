@@ -1,13 +1,17 @@
 """Run by tests/sites/test_sites.py."""
 
+import re
+
 import pytest
 from django.contrib.auth.models import User
 from wagtail.contrib.forms.models import FormSubmission
 from wagtail.models import Page, PageViewRestriction
 
 from django_stampede.testing import capture_refreshes
+from tests.sites import explained, recipe
 from tests.sites.harness import Visitor, is_hit, token_in, warm
 from tests.sites.wagtail_site import content
+from tests.support.explaining import report
 
 
 @pytest.fixture(scope="session")
@@ -82,3 +86,19 @@ def test_a_private_page_is_not_shared(urls, cold):
         assert logged_in("reader").tour([page.url]).differences == {}
     finally:
         restriction.delete()
+
+
+def test_without_the_recipes_holes_explain_cache_names_their_lines(urls, cold, settings, tmp_path):
+    pages = urls[0], "/contact/"
+    warm(pages)
+    assert {page["verdict"] for page in report(*pages, "--user=editor")["pages"]} == {"shared"}
+    name = "includes/visitor.html"
+    source = dict(recipe.pieces("wagtail.md"))[f"templates/{name}"]
+    (tmp_path / name).parent.mkdir()
+    (tmp_path / name).write_text(re.sub(r"{% (end)?nocache.*?%}", "", source))
+    settings.TEMPLATES = [{**settings.TEMPLATES[0], "DIRS": [tmp_path]}]
+    settings.STAMPEDE_PAGES = {}
+    found, lines = report(*pages), enumerate(source.splitlines(), 1)
+    personal = {n for n, line in lines if re.search("{% wagtailuserbar|user.is_|in messages", line)}
+    assert explained.lines_to_wrap(found) == {name: personal} and len(personal) == 3
+    assert '["AUTO_HOLES"]' in explained.advice(found)
