@@ -32,6 +32,8 @@ MAX_DISTINCT = 5000
 VALUE_GROUPS = 1024
 _KEY_STEM = re.compile(r"[^:\d]{0,200}")
 
+_Label = tuple[Kind, Result, str, str, str]  # the arguments of `count`
+
 # False in warming, replays and background refreshes, where no visitor is served.
 is_traffic: ContextVar[bool] = ContextVar("stampede.is_traffic", default=True)
 
@@ -49,8 +51,7 @@ class _Batch:
 
     def __init__(self) -> None:
         self.value_hits: dict[object, int] = {}
-        self.results: dict[tuple[Kind, Result, str, str], int] = {}
-        self.urls: dict[str, int] = {}
+        self.results: dict[_Label, int] = {}
         self.builds: Tally[str] = Tally()
         self.microseconds: Tally[str] = Tally()
         self.tables: Tally[str] = Tally()
@@ -59,16 +60,17 @@ class _Batch:
         found: defaultdict[Series, Tally[str]] = defaultdict(Tally)
         results = Tally(self.results)
         for key, count in list(self.value_hits.items()):
-            results["values", "hit", str(key), ""] += count
-        for (kind, result, name, reason), count in results.items():
+            results["values", "hit", str(key), "", ""] += count
+        for (kind, result, name, reason, url), count in results.items():
             found["totals"][SEPARATOR.join((str(minute), kind, result))] += count
             if kind == "pages":
                 found["views"][SEPARATOR.join((result, reason, name))] += count
+            if url:
+                found["urls"][url] += count
             if result in ("hit", "stale"):
                 found["served"][_group(kind, name)] += count
         return {
             **found,
-            "urls": self.urls,
             "builds": self.builds,
             "microseconds": self.microseconds,
             "tables": self.tables,
@@ -89,38 +91,39 @@ class Counter:
         self._closed = Event()
         self._warn_after = 0.0
 
+    def count(self, kind: Kind, result: Result, name: str, reason: str = "", url: str = "") -> None:
+        """`name` is a page's view, a fragment's name or a value's key."""
+        if is_traffic.get():
+            try:
+                # No lock, which would double the cost: CPython switches no thread in this line.
+                self._batch.results[kind, result, name, reason, url] += 1
+            except KeyError:
+                self._count_new((kind, result, name, reason, url))
+
+    def _count_new(self, label: _Label) -> None:
+        with self._lock:
+            if len(results := self._batch.results) >= MAX_DISTINCT:
+                kind, result, name, reason, _ = label
+                label = kind, result, "" if kind == "values" else name, reason, ""
+            results.setdefault(label, 0)
+            results[label] += 1
+            self._send_soon()
+
     def count_value_hit(self, key: object) -> None:
-        """`count` for the commonest case, with no lock: CPython switches no thread in the `+=`."""
+        """`count` for the cheapest of hits, with no label to build."""
         if is_traffic.get():
             try:
                 self._batch.value_hits[key] += 1
             except (KeyError, TypeError):
-                self._count_new_value_hit(key)
+                self._count_new_value_hit(str(key))
 
-    def _count_new_value_hit(self, key: object) -> None:
+    def _count_new_value_hit(self, key: str) -> None:
         with self._lock:
-            hits = self._batch.value_hits
-            key = str(key) if len(hits) < MAX_DISTINCT else ""
-            hits[key] = hits.get(key, 0) + 1
-            if not self._has_news:
-                self._send_soon()
-
-    def count(
-        self, kind: Kind, result: Result, name: str, reason: str = "", url: str | None = None
-    ) -> None:
-        """`name` is a page's view, a fragment's name or a value's key."""
-        if not is_traffic.get():
-            return
-        with self._lock:
-            results, urls = self._batch.results, self._batch.urls
-            label = kind, result, name, reason
-            if kind == "values" and len(results) >= MAX_DISTINCT and label not in results:
-                label = kind, result, "", reason
-            results[label] = results.get(label, 0) + 1
-            if url and (url in urls or len(urls) < MAX_DISTINCT):
-                urls[url] = urls.get(url, 0) + 1
-            if not self._has_news:
-                self._send_soon()
+            if len(hits := self._batch.value_hits) >= MAX_DISTINCT:
+                key = ""
+            hits.setdefault(key, 0)
+            hits[key] += 1
+            self._send_soon()
 
     def count_build(
         self, kind: Kind, name: str, seconds: float, outdated_by: Iterable[str]

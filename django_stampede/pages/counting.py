@@ -11,11 +11,13 @@ from django_stampede.core.lookup import Stale
 from django_stampede.pages import handler
 from django_stampede.pages.config import site_settings
 from django_stampede.pages.flags import COUNTED, DECORATED, REPLAY
-from django_stampede.pages.outcome import Awaited, Bypassed, Outcome, Rendered, Served
+from django_stampede.pages.outcome import Awaited, Bypassed, Outcome, Refused, Rendered, Served
 from django_stampede.pages.popularity import listing_for
 from django_stampede.pages.record import Page
 from django_stampede.pages.visit import Visit
 from django_stampede.runtime.executors import Executor
+
+_NoHit = Awaited | Rendered | Bypassed | Refused
 
 
 def view_of(request: HttpRequest) -> str:
@@ -37,9 +39,14 @@ def count_page(
     if COUNTED in known or DECORATED in known or REPLAY in known:
         return
     known[COUNTED] = True
-    if type(outcome) is Rendered and outcome.page and (callbacks := handler.callbacks_of(request)):
+    if isinstance(outcome, Served):
+        if visit and runtime.counter:
+            result: Result = "stale" if type(outcome.hit) is Stale else "hit"
+            url = listing_for(visit, outcome.page)
+            runtime.counter.count("pages", result, view_of(request), "", url)
+    elif type(outcome) is Rendered and outcome.page and (later := handler.callbacks_of(request)):
         # The outer layers may yet refuse the page. Callbacks run in reverse, so this is the last.
-        callbacks.insert(0, partial(_count_as_it_left, runtime, request, outcome, visit))
+        later.insert(0, partial(_count_as_it_left, runtime, request, outcome, visit))
     else:
         _count(runtime, request, outcome, visit)
 
@@ -60,19 +67,17 @@ async def _count_as_it_left(
         _count(runtime, request, Bypassed(reasons[0] if reasons else "not-stored"), visit)
 
 
-def _count(runtime: Runtime, request: HttpRequest, outcome: Outcome, visit: Visit | None) -> None:
+def _count(runtime: Runtime, request: HttpRequest, outcome: _NoHit, visit: Visit | None) -> None:
     result, reason, stored = _result_of(outcome)
     if runtime.counter:
-        url = listing_for(visit, stored) if visit and stored else None
+        url = listing_for(visit, stored) if visit and stored else ""
         runtime.counter.count("pages", result, view_of(request), reason, url)
     if result == "bypass":
         runtime.emit("bypass", request.path, reason=reason)
 
 
-def _result_of(outcome: Outcome) -> tuple[Result, str, Page | None]:
+def _result_of(outcome: _NoHit) -> tuple[Result, str, Page | None]:
     """With its reason, and the page if that is in the cache."""
-    if isinstance(outcome, Served):
-        return "stale" if type(outcome.hit) is Stale else "hit", "", outcome.page
     if isinstance(outcome, Awaited):
         return "miss", "collapsed" if outcome.how == "collapsed" else "uri-miss", outcome.page
     if isinstance(outcome, Rendered) and outcome.page:

@@ -3,7 +3,6 @@
 import json
 import re
 from ast import literal_eval
-from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -13,6 +12,7 @@ from django.utils import translation
 from django_stampede.pages.keys import Address, has_token
 from django_stampede.pages.record import Page
 from django_stampede.pages.visit import Visit
+from django_stampede.runtime.primitives import BoundedDict
 
 MAX_LISTING = 400  # bytes
 _SECRET_PARAMETER = re.compile(
@@ -25,6 +25,8 @@ _PRODUCT_NAME = re.compile(
     r"|(?=[a-z0-9]{12,20}(?![a-z0-9]))(?=[a-z]*[g-z])(?![a-z0-9]*[^aeiouy\d\W_]{4})"
     r"[a-z]{4,}\d{1,4}[a-z]*)(?![A-Za-z0-9])"
 )
+# By page key, which stands for the address and the language.
+_listings: BoundedDict[str] = BoundedDict()
 
 
 class Listing(NamedTuple):
@@ -45,30 +47,32 @@ class Listing(NamedTuple):
         return cls(*json.loads(text))
 
 
-def listing_for(visit: Visit, page: Page) -> str | None:
-    """None unless an anonymous visitor with no cookies may well get the same stored page."""
+def listing_for(visit: Visit, page: Page) -> str:
+    """Empty unless an anonymous visitor with no cookies may well get the same stored page."""
     visitor = visit.visitor
     if visitor.user is not None or "cookie" in page.vary:
-        return None
+        return ""
     if visitor.has_credentials and (callable(visit.policy.vary_on) or visit.has_own_arguments):
-        return None  # its key may name her
-    script_name = visit.request.META.get("SCRIPT_NAME", "")
-    return _listing(visit.address, script_name, translation.get_language())
+        return ""  # its key may name her
+    if (listing := _listings.get(visit.page_key)) is None:
+        script_name = visit.request.META.get("SCRIPT_NAME", "")
+        listing = _listing(visit.address, script_name, translation.get_language())
+        _listings.put(visit.page_key, listing)
+    return listing
 
 
-@lru_cache(maxsize=4096)
-def _listing(address: Address, script_name: str, language: str | None) -> str | None:
+def _listing(address: Address, script_name: str, language: str | None) -> str:
     if len(address.path) + len(address.query) > 2 * MAX_LISTING:
-        return None
+        return ""
     parameters: list[tuple[str, list[str]]] = literal_eval(address.query) if address.query else []
     if any(_SECRET_PARAMETER.search(name) for name, _ in parameters):
-        return None
+        return ""
     if has_token(address._replace(path=_PRODUCT_NAME.sub("", address.path))):
-        return None
+        return ""
     scheme, host, path, _ = address
     query, mount = urlencode(parameters, doseq=True), script_name.rstrip("/")
     text = Listing(scheme, host, mount, path, query, _unless_default(language)).dumps()
-    return text if len(text.encode(errors="replace")) <= MAX_LISTING else None
+    return text if len(text.encode(errors="replace")) <= MAX_LISTING else ""
 
 
 def _unless_default(language: str | None) -> str:

@@ -2,8 +2,11 @@
 
 import pytest
 from django.http import Http404, HttpResponse
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from django_stampede import cache_exempt, cache_flexible
+from django_stampede.contrib import opentelemetry
 from django_stampede.stats.summary import Counts, summarize
 from tests.support.internals import wait_for_refreshes
 from tests.support.site import status
@@ -73,3 +76,16 @@ def test_layers_within_layers_count_once(site, through):
     site.cached(lambda request: exempt(request), "exempt/")
     site.get(), site.get(), site.get("/exempt/"), site.get("/nowhere/")
     assert summarize().counts == Counts(hit=1, miss=1, bypass=2 if through == "middleware" else 1)
+
+
+@pytest.mark.parametrize(("through", "flavour"), [("decorator", "sync")])
+def test_metrics_label_a_bypass_with_its_reason(site):
+    reader = InMemoryMetricReader()
+    site.page()
+    opentelemetry.instrument(MeterProvider([reader]))
+    site.get(authorization="Basic x")
+    opentelemetry.uninstrument()
+    (counter,) = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    assert [dict(point.attributes) for point in counter.data.data_points] == [
+        {"kind": "bypass", "alias": "default", "reason": "authorization"}
+    ]

@@ -22,7 +22,7 @@ def counter_of(cache):
 
 def distinct_in_process(cache):
     batch = counter_of(cache)._batch
-    return max(map(len, (batch.value_hits, batch.results, batch.urls)))
+    return max(map(len, (batch.value_hits, batch.results)))
 
 
 def senders():
