@@ -33,6 +33,7 @@ nav:
       - guarantees.md
       - operations.md
       - redis.md
+      - deploying.md
       - monitoring.md
       - admin.md
       - performance.md

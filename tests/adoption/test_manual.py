@@ -12,8 +12,10 @@ import pytest
 
 import django_stampede
 from django_stampede import checks, conf, signals
+from django_stampede.management.commands import cache_stats
 from django_stampede.management.commands.warm_cache import Command
 from django_stampede.pages.config import SiteSettings
+from django_stampede.warming import sources
 from testproject.run import Shop
 from testproject.servers import ROOT
 from tests.adoption.examples import RUNNERS, blocks
@@ -42,12 +44,15 @@ def test_the_examples_run(page, stocked_database, start_server, tmp_path):
     assert subprocess.run(command, env=env, cwd=ROOT).returncode == 0
 
 
-def test_the_warming_commands_parse():
-    commands = re.findall(
-        r"^python manage.py warm_cache(.*)", (DOCS / "warming.md").read_text(), re.M
-    )
+@pytest.mark.parametrize("page", ["warming.md", "deploying.md"])
+def test_the_warming_commands_parse(page):
+    commands = re.findall(r"^python manage.py warm_cache(.*)", (DOCS / page).read_text(), re.M)
     parser = Command().create_parser("manage.py", "warm_cache")
     assert commands and all(parser.parse_args(shlex.split(flags)) for flags in commands)
+
+
+def flags_in(code):
+    return re.findall(r'"(--[a-z-]+)"', inspect.getsource(code))
 
 
 def test_each_public_name_is_in_the_manual():
@@ -55,8 +60,8 @@ def test_each_public_name_is_in_the_manual():
     check_ids = re.findall(r'id="stampede\.(\w+)"', inspect.getsource(checks))
     expected = {
         "reference.md": [*django_stampede.__all__, *keys, *check_ids],
-        "monitoring.md": get_args(signals.Kind),
-        "warming.md": re.findall(r'"(--[a-z-]+)"', inspect.getsource(Command)),
+        "monitoring.md": [*get_args(signals.Kind), *flags_in(cache_stats)],
+        "warming.md": flags_in(Command) + flags_in(sources),
     }
     texts = {page: (DOCS / page).read_text() for page in expected}
     assert [name for page in expected for name in expected[page] if name not in texts[page]] == []
