@@ -9,15 +9,18 @@ ROOT_URLCONF = "testproject.urls"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 LANGUAGE_CODE = "en"
 LANGUAGES = [("en", "English"), ("de", "Deutsch")]
+TIME_ZONE = "UTC"
 STATIC_URL = "/static/"
 LOGIN_REDIRECT_URL = LOGOUT_REDIRECT_URL = "/"
 
 INSTALLED_APPS = [
+    "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
     "django.contrib.messages",
     "django.contrib.sitemaps",
+    "django.contrib.staticfiles",
     "django_stampede",
     "testproject.shop",
     "testproject.lab",
@@ -61,7 +64,7 @@ if redis_url := os.environ.get("REDIS_URL"):
     CACHES = {"default": {"BACKEND": "django_stampede.cache.StampedeCache", "LOCATION": redis_url}}
 else:
     CACHES = {"default": {"BACKEND": "django_stampede.locmem.LocMemStampedeCache"}}
-CACHES["default"]["STAMPEDE"] = {"TRACK": {}}
+CACHES["default"]["STAMPEDE"] = {"TRACK": {}, "STATS": True}
 
 # Only for the demo's row with a cap. A real site would set it on its one cache.
 CAP = 2
@@ -71,7 +74,7 @@ CACHES["capped"] = {
     "STAMPEDE": {"MAX_CONCURRENT_REBUILDS": CAP},
 }
 
-STAMPEDE_PAGES = {"AUTO_HOLES": True, "EXCLUDE_PATHS": [r"^/lab/"]}
+STAMPEDE_PAGES = {"AUTO_HOLES": True, "EXCLUDE_PATHS": [r"^/(admin|lab|static)/"]}
 
 # Without DEBUG, Django would only mail a server error's traceback.
 LOGGING = {

@@ -1,5 +1,7 @@
+from django.contrib import admin
 from django.contrib.auth.views import LoginView, LogoutView
 from django.contrib.sitemaps.views import sitemap
+from django.contrib.staticfiles.views import serve
 from django.urls import include, path
 
 from testproject.shop import views
@@ -15,4 +17,6 @@ urlpatterns = [
     path("i18n/", include("django.conf.urls.i18n")),
     path("sitemap.xml", sitemap, {"sitemaps": {"products": ProductSitemap}}),
     path("lab/", include("testproject.lab.urls")),
+    path("admin/", admin.site.urls),
+    path("static/<path:path>", serve, {"insecure": True}),  # the demo has no other web server
 ]

@@ -7,5 +7,8 @@ from testproject.run import running_shop
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 with suppress(KeyboardInterrupt), running_shop() as shop:
-    print(f"The lab is at http://127.0.0.1:{shop.port}/lab/  (Ctrl-C stops it)", flush=True)
+    site = f"http://127.0.0.1:{shop.port}"
+    print(f"The lab is at {site}/lab/  (Ctrl-C stops it)")
+    print(f"The shop is at {site}/")
+    print(f"Its statistics are at {site}/admin/django_stampede/cache/  (demo / demo)", flush=True)
     signal.pause()

@@ -1,7 +1,7 @@
 import random
 import time
 
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Permission, User
 from django.core.management import BaseCommand, CommandError, call_command
 
 from testproject.run import query_seconds
@@ -22,7 +22,10 @@ class Command(BaseCommand):
         call_command("migrate", verbosity=0)
         if Product.objects.exists():
             raise CommandError("This database is stocked already. Set SHOP_DATABASE to a new file.")
-        User.objects.create_user("demo", password="demo")
+        user = User.objects.create_user("demo", password="demo", is_staff=True)
+        user.user_permissions.set(
+            Permission.objects.filter(content_type__app_label="django_stampede")
+        )
         products = Product.objects.bulk_create(
             Product(name=f"Lamp {n}", price=10 + n % 90) for n in range(1, PRODUCTS + 1)
         )
