@@ -6,6 +6,7 @@ from django.conf import settings
 from django.core.cache import caches
 from django.test import override_settings
 
+from django_stampede.stats.summary import summarize
 from tests.benchmarks.browser import visit
 from tests.benchmarks.measure import Comparison, interleave, timed
 from tests.benchmarks.site import BODY, PAIR, application, load, only_hits
@@ -30,9 +31,11 @@ def page_hit(path):
 
 
 def run(server):
-    counted = {**settings.OURS, "KEY_PREFIX": "counted", "STAMPEDE": {"STATS": True}}
+    counting = {**settings.OURS, "KEY_PREFIX": "counted", "STAMPEDE": {"STATS": True}}
     plain = {**settings.OURS, "KEY_PREFIX": "ignored"}
-    with override_settings(CACHES={"default": plain, "counted": counted}):
+    with override_settings(CACHES={"default": plain, "counted": counting}):
         yield compare("Counted hit, 100 B", value_hit("default"), value_hit("counted"), VALUE)
         pages = page_hit("/cache_flexible/"), page_hit("/counted/")
         yield compare("Counted page hit, 10 KB", *pages, BODY)
+        counted = summarize("counted").by_kind
+        assert counted["values"].hit and counted["pages"].hit
