@@ -3,6 +3,7 @@
 import datetime as dt
 from collections.abc import Callable
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -26,6 +27,7 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
     "date": dt.date.fromisoformat,
     "time": dt.time.fromisoformat,
 }
+_model_named = lru_cache(maxsize=1024)(apps.get_model)
 
 
 class Unstorable(TypeError):
@@ -94,7 +96,7 @@ def decode(encoded: Encoded, row: Callable[[RowKey], object]) -> Any:
 
 def _row_key(label: str, database: str, pk: object) -> RowKey:
     try:
-        model = apps.get_model(label)
+        model = _model_named(label)
     except LookupError:
         raise Outdated(f"there is no model {label}") from None
     if database not in settings.DATABASES:

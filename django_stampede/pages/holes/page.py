@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
@@ -23,6 +24,8 @@ from django_stampede.runtime.executors import Executor
 # They describe the shared part alone, or would let another cache keep the whole.
 _SHARED_HEADERS = frozenset({"etag", "last-modified", "content-length", "expires"})
 _SHARED_DIRECTIVES = "public", "s-maxage", "private"
+# Hits can share the result, as each decodes the arguments anew.
+_parse_short, _LONGEST_KEPT = lru_cache(maxsize=256)(Holes.loads), 4096
 _LOST = (
     "was rendered by render(), but its view answered with something else. If the view kept that "
     "output, as for a mail, it holds a marker in place of the block. Use render_to_string()."
@@ -75,7 +78,8 @@ class SharedRender:
 
 
 def filling_for(request: HttpRequest, stored: str) -> Filling:
-    return Filling(Holes.loads(stored), Scope(request))
+    parse = _parse_short if len(stored) <= _LONGEST_KEPT else Holes.loads
+    return Filling(parse(stored), Scope(request))
 
 
 def _is_zipped(response: HttpResponseBase) -> bool:
