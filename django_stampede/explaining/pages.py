@@ -35,6 +35,8 @@ def explain(url: str, environ: Mapping[str, Any], login: dict[str, str] | None) 
     is_personal = bool(login or own)
     try:
         response = _send(environ, cookies, login, purpose, run)
+    except sandbox.BadUser as problem:
+        return Explanation(url, error=str(problem))
     except Exception as error:
         return Explanation(url, error=_describe(error, is_personal))
     if purpose.error or response.status_code >= 500:
@@ -59,7 +61,10 @@ def _send(
         with sandbox.rolled_back():
             if login:
                 cookies[session_cookie()] = sandbox.start_session(login)
-            return replay(_with_cookies(environ, cookies), purpose, lambda r: r, run.around)
+            response = replay(_with_cookies(environ, cookies), purpose, lambda r: r, run.around)
+            if login and run.page:
+                sandbox.check_login(run.page.visit.request)
+            return response
     finally:
         # Also one that the view started. The rollback does not reach a cache or a file.
         last = getattr(getattr(run.request, "session", None), "session_key", None)

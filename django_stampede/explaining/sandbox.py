@@ -11,6 +11,7 @@ from django.contrib.sessions.backends.base import SessionBase
 from django.core.exceptions import ImproperlyConfigured, ObjectDoesNotExist
 from django.db import DatabaseError, connections, transaction
 from django.db.models import Model
+from django.http import HttpRequest
 
 if TYPE_CHECKING:
     from django.contrib.auth.base_user import BaseUserManager
@@ -66,6 +67,15 @@ def start_session(login: dict[str, str]) -> str:
     session.set_expiry(SESSION_LIFETIME)
     session.save()
     return str(session.session_key)
+
+
+def check_login(request: HttpRequest) -> None:
+    """Or a guest's page would pass for the user's."""
+    if auth.SESSION_KEY not in getattr(request, "session", ()):
+        raise BadUser(
+            "The user was not logged in. That needs SessionMiddleware, sessions that are read "
+            "from the database they are written to, and a view that does not log out."
+        )
 
 
 def end_session(key: str) -> None:

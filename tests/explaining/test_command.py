@@ -65,3 +65,12 @@ def test_a_path_gets_an_allowed_host_and_changes_no_urls_scheme(site):
     site.page()
     urls = [page["url"] for page in report("/page/?a=1", "https://testserver/page/")["pages"]]
     assert urls == ["https://testserver/page/?a=1", "https://testserver/page/"]
+
+
+def test_a_guests_page_does_not_pass_for_a_users(site, settings, capsys):
+    User.objects.create(username="ann")
+    settings.MIDDLEWARE = settings.MIDDLEWARE[-1:]
+    site.page()
+    with pytest.raises(CommandError, match="1 failed"):
+        call_command("explain_cache", "/page/", "--user=ann")
+    assert "The user was not logged in" in capsys.readouterr().out
