@@ -20,6 +20,7 @@ nav:
       - locks.md
       - pages.md
       - sharing.md
+      - explaining.md
       - holes.md
       - fragments.md
       - warming.md
