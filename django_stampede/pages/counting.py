@@ -17,6 +17,8 @@ from django_stampede.pages.record import Page
 from django_stampede.pages.visit import Visit
 from django_stampede.runtime.executors import Executor
 
+# Health checks and the admin would otherwise decide the hit rate.
+_OPTED_OUT = "excluded", "exempt"
 _NoHit = Awaited | Rendered | Bypassed | Refused
 
 
@@ -69,7 +71,7 @@ async def _count_as_it_left(
 
 def _count(runtime: Runtime, request: HttpRequest, outcome: _NoHit, visit: Visit | None) -> None:
     result, reason, stored = _result_of(outcome)
-    if runtime.counter:
+    if runtime.counter and reason not in _OPTED_OUT:
         url = listing_for(visit, stored) if visit and stored else ""
         runtime.counter.count("pages", result, view_of(request), reason, url)
     if result == "bypass":

@@ -101,5 +101,5 @@ def test_a_rolling_deploy_mixes_no_pages_and_fails_no_request(configure, setting
     assert max(int(key.partition(":")[2]) for key in cache.keys("at once:*")) <= CAP
     # Each worker sent its last counts as it stopped, and warming added none.
     pages = summarize().by_kind["pages"]
-    assert (pages.total, pages.bypass) == (len(balancer.replies) + 4, 4)
+    assert (pages.total, pages.bypass) == (len(balancer.replies), 0)
     assert pages.hit == sum(reply.is_hit for reply in balancer.replies)

@@ -69,13 +69,22 @@ def test_the_reason_is_the_one_in_cache_status_also_if_an_outer_layer_gave_it(si
     assert bypasses(events) == [("/page/", reason)]
 
 
-def test_layers_within_layers_count_once(site, through):
+def test_layers_within_layers_count_once(site, through, events):
     cached = cache_flexible(60)(lambda request: HttpResponse("page"))
     exempt = cache_exempt(lambda request: HttpResponse("page"))
     site.cached(lambda request: cached(request))
     site.cached(lambda request: exempt(request), "exempt/")
     site.get(), site.get(), site.get("/exempt/"), site.get("/nowhere/")
-    assert summarize().counts == Counts(hit=1, miss=1, bypass=2 if through == "middleware" else 1)
+    assert summarize().counts == Counts(hit=1, miss=1, bypass=int(through == "middleware"))
+    assert [reason for path, reason in bypasses(events) if path == "/exempt/"] == ["exempt"]
+
+
+@pytest.mark.parametrize("through", ["middleware"])
+def test_an_excluded_path_is_left_out_of_the_hit_rate(site, settings, events):
+    settings.STAMPEDE_PAGES = {"EXCLUDE_PATHS": ["^/page/"]}
+    site.page()
+    site.get()
+    assert (summarize().counts, bypasses(events)) == (Counts(), [("/page/", "excluded")])
 
 
 @pytest.mark.parametrize(("through", "flavour"), [("decorator", "sync")])
