@@ -1,8 +1,14 @@
 import pytest
 
-from tests.pages.conftest import site, through  # noqa: F401
+from tests.pages.conftest import site  # noqa: F401
 
 
 @pytest.fixture
 def cache(configure):
     return configure(STATS=True)
+
+
+@pytest.fixture
+def through(flavour):
+    """Counting comes after they meet, so two of the four pairs will do."""
+    return "decorator" if flavour == "sync" else "middleware"
