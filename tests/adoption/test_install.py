@@ -25,6 +25,13 @@ def write_readme_files(project, redis_url):
                 out.write(re.sub(r"redis://[^\"]+", redis_url, source))
 
 
+def readme_commands(host):
+    """The arguments of each `python manage.py` line, by its command's name."""
+    lines = [line for kind, source in README if kind == "sh" for line in source.splitlines()]
+    words = [shlex.split(line.replace("localhost:8000", host), comments=True) for line in lines]
+    return {line[2]: line[1:] for line in words if line[:2] == ["python", "manage.py"]}
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_readme_from_start_to_end(origin, tmp_path, start_server):
     project, python = tmp_path / "project", tmp_path / "venv/bin/python"
@@ -47,19 +54,29 @@ def test_the_readme_from_start_to_end(origin, tmp_path, start_server):
     run("manage.py", "startapp", "club")
     redis, port = start_server(), free_port()
     write_readme_files(project, redis.url)
-    lines = README[-1][1].replace("localhost:8000", f"127.0.0.1:{port}").splitlines()
-    migrate, warm, test = (shlex.split(line)[1:] for line in lines)
+    commands = readme_commands(host := f"127.0.0.1:{port}")
 
-    run(*migrate)
-    assert "Warmed 2, skipped 0, failed 0" in run(*warm)
-    serve = [python, "manage.py", "runserver", "--noreload", f"127.0.0.1:{port}"]
+    def visit(members, status):
+        answer = request(port, "/")
+        assert f"Members: {members}" in answer.text
+        assert answer.headers["Cache-Status"].startswith(f"stampede; {status}")
+
+    run("manage.py", "migrate")
+    serve = [python, "manage.py", "runserver", "--noreload", host]
     with subprocess.Popen(serve, cwd=project, env=env) as server:
         try:
             assert wait_until_listening(server, port)
-            answer = request(port, "/")
+            visit(0, "fwd=uri-miss; stored")
+            visit(0, "hit")
+            run("manage.py", "createsuperuser", "--noinput", "--username=ann", "--email=a@b.test")
+            visit(1, "fwd=uri-miss; stored")
+            run(*commands.pop("purge_cache"))
+            assert "Warmed 1, skipped 0, failed 0" in run(*commands.pop("warm_cache"))
+            visit(1, "hit")
+            for arguments in commands.values():
+                run(*arguments)
         finally:
             server.kill()
-    assert answer.text.strip() == "Members: 0"
-    assert answer.headers["Cache-Status"].startswith("stampede; hit")
-    redis.kill()
-    assert "Ran 1 test" in run(*test)
+    assert "Ran 1 test" in run("manage.py", "test")
+    count = "from club.views import count_members; print('Counted', count_members())"
+    assert "Counted 1" in run("manage.py", "shell", "--command", count)
