@@ -33,7 +33,7 @@ class Command(BaseCommand):
         while took < seconds:
             Sale.objects.bulk_create(
                 Sale(product=chance.choice(products[:POPULAR]), quantity=chance.randint(1, 5))
-                for _ in range(max(200, Sale.objects.count() // 8))
+                for _ in range(max(50, Sale.objects.count() // 12))
             )
             began = time.process_time()
             queries.bestsellers()
