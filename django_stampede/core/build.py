@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Literal
 
+from django_stampede.core.baseline import Baseline, pin_time
 from django_stampede.core.dependencies import Dependencies, collecting, depend_on
 from django_stampede.core.drafts import Encoded, encode
 from django_stampede.core.entry import LAGGING
@@ -18,7 +20,7 @@ from django_stampede.core.lease import Lease
 from django_stampede.core.loaders import Answer, Declined, Loader
 from django_stampede.core.options import TRY_ANYWAY, Options
 from django_stampede.core.permits import Permit
-from django_stampede.core.store import Failure
+from django_stampede.core.store import Failure, Step, Store
 from django_stampede.core.tags import Snapshot
 from django_stampede.exceptions import RebuildFailed, RecursiveRebuild
 from django_stampede.runtime.executors import BLOCKING, drive, running_loop
@@ -56,10 +58,6 @@ def permit_for(handle: Handle, options: Options) -> Permit | None:
     """A nested build needs none. If it queued, it could be waiting for its own caller's."""
     is_capped = handle.runtime.settings.max_concurrent_rebuilds and not running_builds()
     return Permit(handle, options) if is_capped else None
-
-
-def pin_time(runtime: Runtime) -> float:
-    return runtime.settings.max_rebuild + runtime.settings.lease
 
 
 def refusal(name: str) -> RebuildFailed:
@@ -119,7 +117,7 @@ class Build:
             try:
                 self._lease.keep_renewing(self._is_wanted)
                 if self.keys:
-                    await self._take_snapshots()
+                    await self._take_baseline()
                 outcome = await self._call(left_running)
             except BaseException as error:
                 if left_running:  # its loop is ending, but its thread still finishes
@@ -131,20 +129,18 @@ class Build:
         finally:
             self._on_done(self._results)
 
-    async def _take_snapshots(self) -> None:
-        # Race: a tag is invalidated, or a table written, while the callback runs. The result
-        # carries the generations and the ledger's stamp from before the callback, so it is invalid
-        # as soon as it is stored.
-        handle, options = self._lease.handle, self._loader.options
-        try:
-            await self._tracked.start(handle, options)
-            if self._lease.is_held:
-                ttl = pin_time(self.runtime)
-                self._snapshot = await Snapshot.take(handle.store, options.tags, ttl)
-        except Exception as error:
-            handle = handle.fall_back(error, options, self.keys)
-            await self._lease.release(keep_permit=True)
-            await self._tracked.start(handle, options)
+    async def _take_baseline(self) -> None:
+        lease, options = self._lease, self._loader.options
+        handle, baseline = lease.handle, lease.baseline
+        if baseline is None:
+            baseline = Baseline(self.runtime, options, with_tags=lease.is_held)
+            await baseline.take(handle.store)
+        if baseline.error:
+            handle = handle.fall_back(baseline.error, options, self.keys)
+            await lease.release(keep_permit=True)
+            baseline = await Baseline(self.runtime, options, with_tags=False).take(handle.store)
+        self._began, self._snapshot = min(self._began, baseline.began), baseline.snapshot
+        self._tracked.start(baseline.recording)
 
     def _end_tracking(self, inherits: bool) -> None:
         self._tracked.end(next(iter(self._loader.names.values()), ""), inherits)
@@ -259,16 +255,26 @@ class Build:
 
     async def _commit(self, encoded: dict[str, Encoded]) -> set[str]:
         """The keys that were written. Their entries learn what their tags say by now."""
-        endings = await self._lease.commit({k: (e.entry.raw, e.ttl) for k, e in encoded.items()})
+        current: dict[str, bytes | None] = {}
+
+        async def settle_tags(store: Store) -> None:
+            ttl = max((item.ttl for item in encoded.values()), default=0)
+            tags = [item.entry.tags for item in encoded.values()]
+            current.update(await self._snapshot.settle(store, tags, ttl))
+
+        # These need only be sent after the callback has ended, so they travel with the commit.
+        checks: list[Step[object]] = []
+        if self._snapshot.generations or any(item.entry.tags for item in encoded.values()):
+            checks.append(settle_tags)
+        if self._tracked.footprint:
+            checks.append(partial(self._tracked.check, self.runtime.tracker))
+        values = {key: (item.entry.raw, item.ttl) for key, item in encoded.items()}
+        endings = await self._lease.commit(values, checks)
         written = {key for key, ending in endings.items() if ending.held}
-        kept = {key: item for key, item in encoded.items() if key in written}
-        ttl = max((item.ttl for item in kept.values()), default=0)
-        tags = (item.entry.tags for item in kept.values())
-        current = await self._snapshot.settle(self._lease.handle.store, tags, ttl)
-        usable, is_current = set(), not written or await self._tracked.check(self._lease.handle)
+        kept, usable = {key: item for key, item in encoded.items() if key in written}, set()
         for key, item in kept.items():
             entry = item.entry.checked(current)
-            if entry.footprint and not is_current:
+            if entry.footprint and self._tracked.is_overtaken:
                 entry = entry.marked(invalid=True)
             encoded[key] = item._replace(entry=entry)
             if item.ttl and not (entry.invalid or entry.outdated):
@@ -325,7 +331,7 @@ class Build:
             with suppress(Exception):  # the pins will lapse
                 current = await snapshot.settle(store, (), error_ttl if failure else 0)
                 has_same_tags = current == snapshot.generations
-                if has_same_tags and await self._tracked.check(self._lease.handle):
+                if has_same_tags and await self._tracked.check(self.runtime.tracker, store):
                     return {key for key, ending in endings.items() if ending.held}
         return set()
 

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
+from django_stampede.core.baseline import Baseline
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.options import Options
@@ -16,6 +18,7 @@ from django_stampede.core.store import (
     Failure,
     Obey,
     Seen,
+    Step,
     Store,
     Terms,
     Verdict,
@@ -42,6 +45,7 @@ class Lease:
         settings = handle.runtime.settings
         self.handle, self.permit, self._options = handle, permit, options
         self.seen: Mapping[str, Entry | None] = {}
+        self.baseline: Baseline | None = None  # if it came with the claim
         self.failures = 0  # the most that any key it won has had in a row
         self._terms = Terms(os.urandom(12).hex(), settings.lease, settings.max_rebuild)
         self._held: dict[str, _Replaced] = {}
@@ -54,22 +58,31 @@ class Lease:
         return bool(self._held)
 
     async def claim(
-        self, seen: Mapping[str, Entry | None], obey: Obey, since: Mapping[str, float] | None = None
+        self,
+        seen: Mapping[str, Entry | None],
+        obey: Obey,
+        since: Mapping[str, float] | None = None,
+        *,
+        expects_to_win: bool = False,
     ) -> dict[str, Claim]:
-        """With `since`, a key's answer may be the result of a run that was granted after then."""
+        """With `since`, a key's answer may be the result of a run that was granted after then.
+
+        One that is expected to win takes the run's baseline in the same round trip.
+        """
         self.seen = seen
         try:
             try:
                 permits = [self.handle.store.permit_key()] if self.permit else []
                 self.handle.check([*seen, *permits], self._options)
-                return await self._claim_unless_failing(obey, since or {})
+                return await self._claim_unless_failing(obey, since or {}, expects_to_win)
             except Exception as error:
+                self.baseline = None
                 if self.permit:  # it may be only the permits' server that failed
                     self._held = dict.fromkeys(seen, _Replaced(b"", 0.0))
                 await self.release(keep_permit=True)
                 await self.return_permit()
                 self.handle = self.handle.fall_back(error, self._options, seen)
-                return await self._claim_unless_failing(obey, since or {})
+                return await self._claim_unless_failing(obey, since or {}, with_baseline=False)
         except BaseException as error:
             if not isinstance(error, Exception | GeneratorExit):  # a closed coroutine cannot await
                 # Race: cancelled after the claim was sent, so it may have got through.
@@ -78,20 +91,32 @@ class Lease:
             raise
 
     async def _claim_unless_failing(
-        self, obey: Obey, since: Mapping[str, float]
+        self, obey: Obey, since: Mapping[str, float], with_baseline: bool
     ) -> dict[str, Claim]:
-        claims = await self._claim(list(self.seen), obey, since, overrule=b"")
+        store = self.handle.store
+        baseline = Baseline(self.handle.runtime, self._options, with_tags=True)
+        claim = partial(self._claim, list(self.seen), obey, since, b"")
+        claims = await store.together(claim, *(baseline.steps if with_baseline else ()))
+        if with_baseline and self._held:
+            self.baseline = baseline
+        else:
+            await baseline.discard(store)
         blocked = {key: c.basis for key, c in claims.items() if c.verdict is Verdict.BLOCKED}
         if blocked and (tags := self._options.tags):
             # A failure from before a tag was invalidated says nothing about now.
-            basis = basis_of(await self.handle.store.read((), tags, "primary"))
+            basis = basis_of(await store.read((), tags, "primary"))
             for old in set(blocked.values()) - {basis}:
                 again = [key for key in blocked if blocked[key] == old]
-                claims |= await self._claim(again, obey, since, overrule=old)
+                claims |= await self._claim(again, obey, since, old, store)
         return claims
 
     async def _claim(
-        self, keys: Sequence[str], obey: Obey, since: Mapping[str, float], overrule: bytes
+        self,
+        keys: Sequence[str],
+        obey: Obey,
+        since: Mapping[str, float],
+        overrule: bytes,
+        store: Store,
     ) -> dict[str, Claim]:
         # Race: another caller commits between our read and our claim. The store refuses a claim
         # whose fingerprint is not that of the present value, so the callback does not run again.
@@ -104,7 +129,7 @@ class Lease:
             self._terms = terms = terms._replace(permit=permit.ask_with(self.handle))
         else:
             terms = terms._replace(permit=None)
-        answers = await self.handle.store.claim(terms, seen, obey, overrule)
+        answers = await store.claim(terms, seen, obey, overrule)
         claims = dict(zip(keys, answers, strict=True))
         for key, claim in claims.items():
             if claim.verdict is Verdict.WON:
@@ -128,7 +153,9 @@ class Lease:
         if self.permit:
             self.permit.keep_renewing()
 
-    async def commit(self, values: Mapping[str, tuple[bytes, float]]) -> dict[str, Ending]:
+    async def commit(
+        self, values: Mapping[str, tuple[bytes, float]], along: Sequence[Step[object]]
+    ) -> dict[str, Ending]:
         """Write each key's bytes with their ttl, and remove a held key that has none.
 
         Race: the key is deleted or overwritten while the callback runs. That revokes the lease,
@@ -138,9 +165,14 @@ class Lease:
         now, commits = clock(), []
         for key, (fingerprint, expires) in self._held.items():
             commits.append(Commit(key, fingerprint, now >= expires, *values.get(key, (b"", 0))))
-        endings = await self.handle.store.commit(self._terms, commits)
-        self.forget(permit_too=True)
-        return {commit.key: ending for commit, ending in zip(commits, endings, strict=True)}
+
+        async def commit(store: Store) -> list[Ending]:
+            endings = await store.commit(self._terms, commits)
+            self.forget(permit_too=True)
+            return endings
+
+        endings = await self.handle.store.together(commit, *along)
+        return {each.key: ending for each, ending in zip(commits, endings, strict=True)}
 
     async def release(
         self, failure: Failure | None = None, *, keep_permit: bool = False

@@ -70,6 +70,7 @@ class _Rebuild:
         self._since = dict.fromkeys(seen, self._arrived)  # she may take runs granted after this
         self._deadline = self._arrived + self._options.wait
         self._permit = permit_for(handle, self._options)
+        self._has_claimed = False
         self._failures_seen = self._declines_seen = self._too_old_seen = 0
         tracker = self._runtime.tracker
         self._has_written = bool(tracker and tracker.has_pending_writes())
@@ -101,8 +102,7 @@ class _Rebuild:
         finally:
             for key in list(self._led):
                 self._finish(key, None)
-            if self._permit and not isinstance(sys.exception(), GeneratorExit):
-                await self._permit.give_back(self._executor)
+            await self._return_permit()
         if not await self._sidestep_deadlock(list(followed)):
             for key, flight in followed.items():
                 await self._follow(key, flight)
@@ -114,8 +114,11 @@ class _Rebuild:
                 await self._wait_for_permit()
             await self._build(Lease(self._handle, self._options, self._permit), keys)
         finally:
-            if self._permit and not isinstance(sys.exception(), GeneratorExit):
-                await self._permit.give_back(self._executor)
+            await self._return_permit()
+
+    async def _return_permit(self) -> None:
+        if self._permit and not isinstance(sys.exception(), GeneratorExit):
+            await self._permit.give_back(self._executor)
 
     # Leading
 
@@ -133,8 +136,9 @@ class _Rebuild:
         with self._runtime.wakeups.watch(keys) as woken:
             since = {} if self._options.force else {key: self._led[key].since for key in keys}
             obey = "nothing" if self._has_written else self._options.obey
-            sent, claims = clock(), await lease.claim(seen, obey, since)
-            self._handle = lease.handle
+            sent = clock()
+            claims = await lease.claim(seen, obey, since, expects_to_win=not self._has_claimed)
+            self._handle, self._has_claimed = lease.handle, True
             for key in keys:
                 if claims[key].verdict is Verdict.HANDED:
                     self._take_hand_off(key, claims.pop(key), since[key], sent)

@@ -152,7 +152,7 @@ async def _refresh(
 
 async def _claim(lease: Lease, stale: Mapping[str, Entry], deadline: float) -> dict[str, Claim]:
     # Race: someone else refreshed it while this job was queued. So claim now, and not then.
-    claims = await lease.claim(stale, "backoff")
+    claims = await lease.claim(stale, "backoff", expects_to_win=True)
     while lease.permit and lease.permit.is_queued and (left := deadline - clock()) > 0:
         lease.handle, is_granted = await lease.permit.wait(left)
         if is_granted:

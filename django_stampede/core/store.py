@@ -3,13 +3,15 @@
 Keys are full storage keys. Times are seconds, and `math.inf` is never.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from enum import IntEnum
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from django_stampede.core.counts import CountStore
 from django_stampede.core.ledger import LedgerStore
 
+T = TypeVar("T")
+Step = Callable[["Store"], Coroutine[Any, Any, T]]
 # Which recorded failures stop a claim: none, an `error_ttl`, or a refresh backoff too.
 Obey = Literal["nothing", "error_ttl", "backoff"]
 # Where a read may be answered: by the primary, by the in-process tier too, or by a replica.
@@ -275,3 +277,6 @@ class Store(
     Protocol,
 ):
     """All of them, on one set of data."""
+
+    async def together(self, main: Step[T], /, *others: Step[object]) -> T:
+        """Run them in no set order, in as few round trips as can be. They await only the store."""

@@ -3,9 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from django_stampede.core.footprint import Footprint
-from django_stampede.core.handle import Handle
-from django_stampede.core.options import Options
-from django_stampede.core.tracker import Recording
+from django_stampede.core.ledger import LedgerStore
+from django_stampede.core.tracker import Recording, Tracker
 
 
 class TrackedRun:
@@ -17,11 +16,8 @@ class TrackedRun:
         self.is_overtaken = False
         self._recording: Recording | None = None
 
-    async def start(self, handle: Handle, options: Options) -> None:
-        if (tracker := handle.runtime.tracker) and options.tracked:
-            self._recording = await tracker.record(handle.store, options.max_lag)
-        elif tracker:
-            self._recording = tracker.ignore()
+    def start(self, recording: Recording | None) -> None:
+        self._recording = recording
 
     def recording(self) -> AbstractContextManager[object]:
         return self._recording.active() if self._recording else nullcontext()
@@ -35,8 +31,8 @@ class TrackedRun:
     def head_start(self) -> float:
         return self.footprint.head_start if self.footprint else 0.0
 
-    async def check(self, handle: Handle) -> bool:
+    async def check(self, tracker: Tracker | None, store: LedgerStore) -> bool:
         """Ask the ledger whether it is still current."""
-        if self.footprint and (tracker := handle.runtime.tracker):
-            self.is_overtaken = await tracker.has_changed(handle.store, self.footprint)
+        if self.footprint and tracker:
+            self.is_overtaken = await tracker.has_changed(store, self.footprint)
         return not self.is_overtaken

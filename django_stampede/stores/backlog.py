@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from redis import exceptions
 
 from django_stampede.core import store
-from django_stampede.core.store import Commit, Ending, Store, Terms
+from django_stampede.core.store import Commit, Ending, Step, Store, Terms
 from django_stampede.runtime.executors import drive
 from django_stampede.runtime.primitives import start_thread
 from django_stampede.stores.outage import OutageMemory
@@ -19,6 +19,7 @@ from django_stampede.stores.redis.store import RedisStore
 
 logger = logging.getLogger("django_stampede")
 T = TypeVar("T")
+V = TypeVar("V")
 MAX_BACKLOG = 100_000
 RETRY_INTERVAL = 0.1
 # A long backlog is tried less often, as each try looks at all of it.
@@ -138,6 +139,12 @@ class Mirrored:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._server, name)
+
+    async def together(self, main: Step[T], /, *others: Step[object]) -> T:
+        def mirrored(step: Step[V]) -> Step[V]:
+            return lambda server: step(Mirrored(server, self._outage))
+
+        return await self._server.together(mirrored(main), *map(mirrored, others))
 
     async def get(self, key: str, source: store.Source) -> bytes | None:
         if self._outage.backlog:

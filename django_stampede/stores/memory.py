@@ -19,6 +19,7 @@ from django_stampede.core.store import (
     Probe,
     Seen,
     Status,
+    Step,
     Terms,
     Verdict,
 )
@@ -112,6 +113,12 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
 
     def forget(self, keys: Iterable[str]) -> None:
         pass
+
+    async def together(self, main: Step[V], /, *others: Step[object]) -> V:
+        result = await main(self)
+        for step in others:
+            await step(self)
+        return result
 
     def keys(self, pattern: str) -> list[str]:
         with self._mutex:

@@ -1,13 +1,19 @@
 """The Store protocol on Redis, for either transport."""
 
 import math
+from functools import cached_property
+from typing import TypeVar
 
+from django_stampede.core.store import Step
 from django_stampede.stores.redis import scripts
 from django_stampede.stores.redis.counts import RedisCounts
+from django_stampede.stores.redis.gathering import Gathered, run_together
 from django_stampede.stores.redis.ledger import RedisLedger
 from django_stampede.stores.redis.sender import Sender, ms
 from django_stampede.stores.redis.tags import RedisTags
 from django_stampede.stores.redis.values import RedisValues
+
+T = TypeVar("T")
 
 
 class RedisLocks(Sender):
@@ -27,4 +33,13 @@ class RedisLocks(Sender):
 
 
 class RedisStore(RedisValues, RedisTags, RedisLocks, RedisLedger, RedisCounts):
-    pass
+    async def together(self, main: Step[T], /, *others: Step[object]) -> T:
+        if not others:
+            return await main(self)
+        steps = [step(self._gathered) for step in (main, *others)]
+        result: T = (await run_together(self._transport, steps))[0]
+        return result
+
+    @cached_property
+    def _gathered(self) -> "RedisStore":
+        return RedisStore(self._servers, Gathered())
