@@ -17,7 +17,9 @@ from django.core.handlers.base import BaseHandler
 from django.core.management.base import OutputWrapper
 from django.http import HttpRequest, HttpResponseBase
 from django.middleware import csrf
+from django.utils import timezone
 from django.utils.functional import SimpleLazyObject, empty
+from django.utils.translation import trans_real
 
 # asgiref
 
@@ -72,6 +74,15 @@ COMPONENT_MARKERS = ("djc-render-id=", "<!-- _RENDERED ")
 # It is in the context while django-components renders a body only to find the fills in it.
 COMPONENT_FILL_SEARCH = "_DJANGO_COMPONENTS_GEN_FILL"
 current_frame = sys._getframe
+
+
+def has_activated_language() -> bool:
+    """False where `get_language` is sure to give the default, which it is slow to find out."""
+    return trans_real._active._storage._data.get(None) is not None  # type: ignore[attr-defined]
+
+
+def has_activated_zone() -> bool:
+    return timezone._active._storage._data.get(None) is not None  # type: ignore[attr-defined]
 
 
 @cache

@@ -149,6 +149,10 @@ class Health(Protocol):
 class ValueStore(Protocol):
     """Entries, as bytes."""
 
+    @property
+    def last_change(self) -> object:
+        """Another object after each change that this process makes. None if reads take no trip."""
+
     def forget(self, keys: Iterable[str]) -> None:
         """Drop in-process copies of keys that were changed behind the store's back."""
 

@@ -10,6 +10,7 @@ from typing import Any
 from django.conf import settings
 from django.core.signals import setting_changed
 from django.http import HttpRequest
+from django.utils import timezone
 from django.utils.module_loading import import_string
 
 from django_stampede import conf
@@ -21,6 +22,7 @@ from django_stampede.runtime.executors import is_async
 
 MAX_BODY = 2 * 1024 * 1024
 MAX_URL = 2048
+Locale = tuple[str | None, str]  # a language and a time zone
 
 
 def _pair(value: Any, name: str) -> tuple[Any, Any]:
@@ -124,9 +126,15 @@ def session_cookie() -> str:
     return str(settings.SESSION_COOKIE_NAME)
 
 
+@cache
+def default_locale() -> Locale:
+    return settings.LANGUAGE_CODE, str(timezone.get_default_timezone())
+
+
 def _reload(**kwargs: object) -> None:
     site_settings.cache_clear()
     session_cookie.cache_clear()
+    default_locale.cache_clear()
 
 
 setting_changed.connect(_reload)

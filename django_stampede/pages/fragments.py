@@ -1,7 +1,7 @@
 """Caching part of a template. It is always rendered inline: a Context serves one thread only."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from django.template import Context
 
@@ -21,6 +21,7 @@ from django_stampede.pages.holes.fragment import Fragment, output_of, record
 from django_stampede.pages.holes.stored import Outdated
 from django_stampede.pages.keys import locale
 from django_stampede.pages.loaders import HIT_FOR_MISS_LIFETIME
+from django_stampede.pages.prefetching import reader_for
 from django_stampede.runtime.executors import Executor, LeftRunning
 
 FRAGMENT_TAG_PREFIX = "stampede.fragment."
@@ -32,7 +33,16 @@ IsPersonal = Callable[[str], bool]
 
 
 def fragment_tag(name: str, vary_on: Sequence[object]) -> str:
-    return f"{FRAGMENT_TAG_PREFIX}{digest(repr([str(name), *map(spell, vary_on)]))}"
+    spelled = str(name), *map(spell, vary_on)
+    return _tag_of(spelled) if sum(map(len, spelled)) > _LONGEST_MEMO else _known_tag_of(spelled)
+
+
+def _tag_of(spelled: tuple[str, ...]) -> str:
+    return FRAGMENT_TAG_PREFIX + digest(repr(list(spelled)))
+
+
+_LONGEST_MEMO = 500
+_known_tag_of = lru_cache(maxsize=1024)(_tag_of)
 
 
 class _FragmentLoader(Loader):
@@ -72,21 +82,21 @@ async def serve_fragment(
     name: str,
     options: Options,
     context: Context,
-    render: Render,
-    is_personal: IsPersonal,
+    body_in: Callable[[Context], tuple[Render, IsPersonal]],
 ) -> str:
     """The first of the options' tags is the fragment's own."""
     if explainer := current_explainer.get():
+        render, is_personal = body_in(context)
         loader = _FragmentLoader(name, name, options, partial(record, context, render), is_personal)
         return output_of(await explainer.fragment(handle, loader, render), context)
-    language, zone = locale()
-    release = site_settings().release
-    key = handle.make_key(f"{options.tags[0]}.{language}.{zone}{release}", None, None)
-    found = await lookup(handle, key, name, options)
+    active, release = locale(), site_settings().release
+    key = handle.make_key(f"{options.tags[0]}.{active[0]}.{active[1]}{release}", None, None)
+    found = await lookup(reader_for(handle, context, name, active), key, name, options)
     if type(found) is Fresh and type(found.value) is str:
         if counter := handle.runtime.counter:
             counter.count("fragments", "hit", name)
         return serve_hit(handle, name, found)  # type: ignore[no-any-return]
+    render, is_personal = body_in(context)
     loader = _FragmentLoader(key, name, options, partial(record, context, render), is_personal)
     value: object = HIT_FOR_MISS
     if isinstance(found, Stale) and (answers := await refresh(handle, loader, {key: found.entry})):

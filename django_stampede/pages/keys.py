@@ -9,8 +9,9 @@ from urllib.parse import unquote, unquote_plus, urlsplit
 from django.http import HttpRequest, QueryDict
 from django.utils import timezone, translation
 
+from django_stampede import compat
 from django_stampede.keying import digest, spell
-from django_stampede.pages.config import Policy, site_settings
+from django_stampede.pages.config import Locale, Policy, default_locale, site_settings
 from django_stampede.pages.languages import paths_in_all_languages
 
 KEY_PREFIX = "stampede.page."
@@ -93,8 +94,13 @@ def tags_for_url(url: str) -> list[str]:
     return [url_tag(host, path, query) for path in paths]
 
 
-def locale() -> tuple[str | None, str]:
-    return translation.get_language(), str(timezone.get_current_timezone())
+def locale() -> Locale:
+    language, zone = default_locale()
+    if compat.has_activated_language():
+        language = translation.get_language()
+    if compat.has_activated_zone():
+        zone = str(timezone.get_current_timezone())
+    return language, zone
 
 
 def page_key(request: HttpRequest, policy: Policy, address: Address, extra: object) -> str:

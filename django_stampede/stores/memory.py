@@ -90,6 +90,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
     """It serves one process, whose callers share runs through flights, so it has no hand-offs."""
 
     has_outage = False
+    last_change = None
 
     def __init__(self, max_entries: int, wakeups: Wakeups | None = None) -> None:
         MemoryPermits.__init__(self, wakeups or Wakeups())

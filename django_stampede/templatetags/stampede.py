@@ -1,5 +1,6 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from django import template
 from django.http import HttpRequest
@@ -11,9 +12,10 @@ from django_stampede.backends.aliases import get_cache_unless_dummy
 from django_stampede.core.lifetimes import parse_lifetime
 from django_stampede.core.options import UNSET
 from django_stampede.core.tags import parse_tags
-from django_stampede.pages.fragments import fragment_tag, serve_fragment
+from django_stampede.pages.fragments import IsPersonal, Render, fragment_tag, serve_fragment
 from django_stampede.pages.handler import current_request
 from django_stampede.pages.holes.node import parse_nocache
+from django_stampede.pages.holes.scope import request_of
 from django_stampede.pages.options import flexible_options
 from django_stampede.pages.privacy import advice, secrets
 from django_stampede.pages.privacy.previews import reason_for_preview
@@ -34,6 +36,12 @@ def _misuse(problem: object) -> template.TemplateSyntaxError:
     return template.TemplateSyntaxError(f"{problem} The form is {USAGE}")
 
 
+def _numbers(bits: Iterable[str]) -> tuple[object, ...]:
+    """Empty unless they are all written as numbers."""
+    numbers = tuple(map(conf.from_text, bits))
+    return numbers if all(isinstance(number, float) for number in numbers) else ()
+
+
 class CacheFlexibleNode(template.Node):
     def __init__(
         self,
@@ -46,29 +54,37 @@ class CacheFlexibleNode(template.Node):
     ) -> None:
         self.nodelist, self.following = nodelist, following
         self.windows, self.name, self.vary_on, self.options = windows, name, vary_on, options
+        self._literal_windows = _numbers(window.token for window in windows)
 
     def render(self, context: template.Context) -> str:
-        options = {name: value.resolve(context) for name, value in self.options.items()}
+        options: Mapping[str, Any] = self.options and {
+            name: v.resolve(context) for name, v in self.options.items()
+        }
         backend, request = get_cache_unless_dummy(options.get("using")), _request_of(context)
         is_preview = request is not None and reason_for_preview(request)
         if backend is None or is_preview or compat.COMPONENT_FILL_SEARCH in context:
             return self.nodelist.render(context)
         handle = backend.handle()
-        windows = tuple(conf.from_text(window.resolve(context)) for window in self.windows)
+        windows = self._literal_windows or [
+            conf.from_text(w.resolve(context)) for w in self.windows
+        ]
         vary_on = [value.resolve(context) for value in self.vary_on]
         try:
             tags: tuple[str, ...] = (fragment_tag(self.name, vary_on),)
             if named := options.get("tags"):
                 tags += parse_tags(named)
             jitter, settings = options.get("jitter", UNSET), handle.runtime.settings
-            tracking = options.get("track", True), conf.from_text(options.get("max_lag"))
-            inline = flexible_options(settings, windows, jitter, tags, *tracking, "inline")
+            track, max_lag = options.get("track", True), conf.from_text(options.get("max_lag"))
+            inline = flexible_options(
+                settings, tuple(windows), jitter, tags, track, max_lag, "inline"
+            )
         except (TypeError, ValueError) as error:
             raise _misuse(f"In the fragment {self.name!r}: {error}") from error
+        return SafeString(drive(serve_fragment(handle, self.name, inline, context, self._body_in)))
+
+    def _body_in(self, context: template.Context) -> tuple[Render, IsPersonal]:
         render = FragmentRender(self.nodelist, context, self.following)
-        is_personal = partial(self._is_for_this_page, context, render)
-        steps = serve_fragment(handle, self.name, inline, context, render, is_personal)
-        return SafeString(drive(steps))
+        return render, partial(self._is_for_this_page, context, render)
 
     def _is_for_this_page(
         self, context: template.Context, render: FragmentRender, text: str
@@ -84,8 +100,7 @@ class CacheFlexibleNode(template.Node):
 
 def _request_of(context: template.Context) -> HttpRequest | None:
     """Also where a template is rendered without it, as a block of a page may be."""
-    request = getattr(context, "request", None) or context.get("request")
-    return request if hasattr(request, "META") else current_request.get()
+    return request_of(context) or current_request.get()
 
 
 def _holds_secret(context: template.Context, text: str) -> bool:
@@ -114,8 +129,7 @@ def cache_flexible(parser: Parser, token: Token) -> CacheFlexibleNode:
     if len(positional) < 3:
         raise _misuse("cache_flexible needs two times and a name.")
     windows = [parser.compile_filter(bit) for bit in positional[:2]]
-    numbers = [conf.from_text(bit) for bit in positional[:2]]
-    if all(isinstance(number, float) for number in numbers):
+    if numbers := _numbers(positional[:2]):
         try:
             parse_lifetime(numbers)
         except ValueError as error:

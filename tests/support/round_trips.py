@@ -44,3 +44,8 @@ class Link:
 
             await asyncio.gather(send(), answer())
         to_client.close()
+
+    def trips_of(self, call):
+        before = self.round_trips
+        call()
+        return self.round_trips - before

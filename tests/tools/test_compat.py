@@ -27,6 +27,7 @@ from django.http import FileResponse, HttpResponse
 from django.middleware import csrf
 from django.middleware.csrf import get_token
 from django.template import RequestContext, Template
+from django.utils import timezone, translation
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.functional import SimpleLazyObject
 from django.utils.module_loading import import_string
@@ -303,3 +304,17 @@ def test_a_jinja_frame_gives_its_templates_line():
         return compat.source_line(frame := next(frames), frame.f_lineno)
 
     assert jinja2.Template("\n\n{{ line() }}").render(line=line).strip() == "3"
+
+
+def test_whether_a_language_or_zone_was_activated():
+    def seen():
+        return compat.has_activated_language(), compat.has_activated_zone()
+
+    def steps():
+        yield seen()
+        translation.activate("de")
+        yield seen()
+        timezone.activate("Europe/Oslo")
+        yield seen()
+
+    assert contextvars.Context().run(list, steps()) == [(False, False), (True, False), (True, True)]

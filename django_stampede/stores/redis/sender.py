@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 from redis import exceptions
 
@@ -16,6 +17,7 @@ from django_stampede.stores.redis.errors import (
     is_cross_slot,
     is_migrating,
 )
+from django_stampede.stores.redis.gathering import Gathered
 from django_stampede.stores.redis.pools import Command, Pipeline
 from django_stampede.stores.redis.scripts import Script
 from django_stampede.stores.redis.servers import Servers
@@ -60,6 +62,11 @@ class Sender:
         self._transport = transport
         self._send = transport.send
 
+    @cached_property
+    def _gathered(self) -> Self:
+        """This store, for steps that `run_together` runs."""
+        return type(self)(self._servers, Gathered())
+
     def check(self, keys: Iterable[str]) -> None:
         if self._topology.down:
             for key in keys:
@@ -70,6 +77,10 @@ class Sender:
 
     def listen(self, key: str) -> bool:
         return self._servers.listen(key)
+
+    @property
+    def last_change(self) -> object:
+        return Servers.last_change
 
     def forget(self, keys: Iterable[str]) -> None:
         self._servers.forget(keys)
@@ -87,6 +98,11 @@ class Sender:
             if others and clock() >= (node := self._topology.primary(first)).probe_due:
                 await self._probe_shards(node)
         return self._groups(keys)
+
+    async def _is_one_server(self) -> bool:
+        if (node := self._topology.only) and clock() >= node.probe_due:
+            await self._probe_shards(node)
+        return bool(node and node.is_one_server)
 
     def _by_node(self, keys: Iterable[str]) -> list[list[str]]:
         """Keys for one `_with_keys`."""
@@ -200,8 +216,8 @@ class Sender:
                 raise
             raise refusal from error
         finally:
-            if script.writes and self._servers.tiers:
-                self.forget(keys)
+            if script.writes:
+                self._servers.forget(keys)
 
     async def _run_together(self, calls: Sequence[Call]) -> list[Any]:
         """The replies to calls that are safe to send twice, in one round trip per server.
@@ -241,8 +257,8 @@ class Sender:
                 for index, reply in zip(unknown, again, strict=True):
                     replies[index] = reply
         finally:
-            if self._servers.tiers:
-                self.forget(key for script, keys, _ in calls if script.writes for key in keys)
+            if written := [key for script, keys, _ in calls if script.writes for key in keys]:
+                self.forget(written)
         for index, reply in enumerate(replies):
             if isinstance(reply, exceptions.RedisError):
                 node.failed(key, reply)

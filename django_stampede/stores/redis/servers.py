@@ -2,6 +2,7 @@ import logging
 import select
 import threading
 from collections.abc import Hashable, Iterable
+from typing import ClassVar
 
 from django_stampede.conf import LocalSettings
 from django_stampede.runtime.primitives import BoundedDict, Wakeups
@@ -16,6 +17,9 @@ logger = logging.getLogger("django_stampede")
 
 class Servers:
     """A cache's servers, and what this process keeps open to them for both of its stores."""
+
+    # One for all caches, as two of them can share their keys.
+    last_change: ClassVar[object] = object()
 
     def __init__(
         self, topology: Topology, names: Names, wakeups: Wakeups, longest_build: float
@@ -44,9 +48,11 @@ class Servers:
                 self.tiers[node] = LocalTier(connect, prefix, share, local.max_age)
 
     def forget(self, keys: Iterable[str] | None) -> None:
-        keys = None if keys is None else list(keys)
-        for tier in self.tiers.values():
-            tier.forget(keys)
+        Servers.last_change = object()
+        if self.tiers:
+            keys = None if keys is None else list(keys)
+            for tier in self.tiers.values():
+                tier.forget(keys)
 
     def listen(self, key: str) -> bool:
         topology = self.topology

@@ -1,13 +1,12 @@
 """The Store protocol on Redis, for either transport."""
 
 import math
-from functools import cached_property
 from typing import TypeVar
 
 from django_stampede.core.store import Step
 from django_stampede.stores.redis import scripts
 from django_stampede.stores.redis.counts import RedisCounts
-from django_stampede.stores.redis.gathering import Gathered, run_together
+from django_stampede.stores.redis.gathering import run_together
 from django_stampede.stores.redis.ledger import RedisLedger
 from django_stampede.stores.redis.sender import Sender, ms
 from django_stampede.stores.redis.tags import RedisTags
@@ -39,7 +38,3 @@ class RedisStore(RedisValues, RedisTags, RedisLocks, RedisLedger, RedisCounts):
         steps = [step(self._gathered) for step in (main, *others)]
         result: T = (await run_together(self._transport, steps))[0]
         return result
-
-    @cached_property
-    def _gathered(self) -> "RedisStore":
-        return RedisStore(self._servers, Gathered())

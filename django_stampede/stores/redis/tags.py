@@ -9,6 +9,7 @@ from django_stampede.core.store import Invalidated
 from django_stampede.core.tags import new_generation
 from django_stampede.runtime.primitives import clock
 from django_stampede.stores.redis import scripts
+from django_stampede.stores.redis.gathering import run_together
 from django_stampede.stores.redis.pools import Command, Pipeline
 from django_stampede.stores.redis.sender import BATCH, ROUNDING, Call, Sender, checked, ms
 
@@ -28,15 +29,22 @@ class RedisTags(Sender):
 
     async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None:
         # Race: a build pins the new generation, and finds no notice yet. So notices go first.
+        if len(tags) <= BATCH and await self._is_one_server():  # which keeps them in order
+            both = self._gathered
+            steps = both._post_notices(tags, soft), both._replace_generations(tags, soft)
+            await run_together(self._transport, steps)
+        else:
+            await self._post_notices(tags, soft)
+            await self._replace_generations(tags, soft)
+
+    async def _post_notices(self, tags: Sequence[str], soft: bool) -> None:
         kept = ms(self._servers.longest_build)
         token = f"{kept} {os.urandom(8).hex()}"
-        notices = [self._names.notice(tag, soft) for tag in tags]
-        for group in self._by_node(notices):
+        for group in self._by_node(self._names.notice(tag, soft) for tag in tags):
             # A full server refuses them, as it does the entries that they are for.
             commands = Pipeline(("SET", key, token, "PX", kept) for key in group)
             await self._send(self._topology.primary(group[0]), group[0], commands)
         self._servers.own_notices.put(token, clock())
-        await self._replace_generations(tags, soft)
 
     async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
         head = self._names.tag("")
