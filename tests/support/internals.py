@@ -1,8 +1,10 @@
 """All that the tests know of the package's private state. They use it to stage races."""
 
 from contextlib import contextmanager
+from functools import partial
 
 from django_stampede.runtime.primitives import Event, block, clock
+from django_stampede.stores.memory import MemoryStore
 from django_stampede.stores.redis.transport import AsyncTransport
 from tests.support.callers import PATIENCE, eventually, never
 
@@ -71,14 +73,15 @@ def held_back(cache):
             aged = {k: s._replace(age=s.age and s.age + clock() - began) for k, s in seen.items()}
             return await type(store).claim(store, terms, aged, *rest)
 
-        store.claim = claim
+        store.claim, store.together = claim, partial(MemoryStore.together, store)  # in turn
 
     pause(stores.blocking, block)
     pause(stores.awaiting, Event.suspend)
     try:
         yield lambda: eventually(lambda: arrived.is_set)
     finally:
-        del stores.blocking.claim, stores.awaiting.claim
+        for store in stores:
+            del store.claim, store.together
         go.set()
 
 

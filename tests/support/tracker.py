@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+from django_stampede.core.lease import Lease
 from django_stampede.core.ledger import CLOCK
 from django_stampede.runtime.executors import drive
 from django_stampede.tracking.reads import Reads, reading
@@ -71,7 +72,12 @@ def waits_held(cache):
 @contextmanager
 def claims_held(cache):
     """A leader stops at the given gate before she claims, so others can join before her run."""
-    gate, store = Loader(held=True), cache.handle().store
-    claim = store.claim
-    with mock.patch.object(store, "claim", lambda *args: gate() and claim(*args)):
+    gate, claim = Loader(held=True), Lease.claim
+
+    def held(lease, *args, **kwargs):
+        if lease.handle.runtime is cache.handle().runtime:
+            gate()
+        return claim(lease, *args, **kwargs)
+
+    with mock.patch.object(Lease, "claim", held):
         yield gate
