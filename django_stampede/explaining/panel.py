@@ -13,15 +13,17 @@ from django_stampede.explaining.sandbox import BadUser, login_of
 from django_stampede.explaining.summary import Summary, page_data
 from django_stampede.explaining.text import HEADINGS
 from django_stampede.pages.config import site_settings
-from django_stampede.pages.flags import REPLAY
+from django_stampede.pages.flags import EXEMPT, REPLAY, STATUS
 from django_stampede.pages.handler import current_request
-from django_stampede.pages.keys import public_path, without_ignored
+from django_stampede.pages.keys import Address, has_token, public_path, without_ignored
 from django_stampede.pages.privacy.dependence import PRESENTATION
 from django_stampede.pages.replay import on_own_thread
 from django_stampede.runtime.executors import running_loop
 from django_stampede.warming.urls import Url
 
 LONGEST_RENDER = 60
+# No cache takes part in these, so their views need not be safe to repeat.
+_LEFT_ALONE = "detail=excluded", "detail=exempt", "detail=no-view"
 
 
 class Asked(NamedTuple):
@@ -36,11 +38,16 @@ def asked_by(request: HttpRequest) -> Asked | None:
     """None for a request that must not be repeated."""
     if request.method not in ("GET", "HEAD") or hasattr(request, REPLAY):
         return None
+    said = getattr(request, STATUS, "")
+    if not said or said.endswith(_LEFT_ALONE) or hasattr(request, EXEMPT):
+        return None
     try:
         host, path = request.get_host(), public_path(request)
     except DisallowedHost:
         return None
     query = without_ignored(request.META.get("QUERY_STRING", ""))
+    if "fwd=bypass" in said and has_token(Address("", "", path, query)):
+        return None  # it may be a one-time link
     url = request.scheme or "http", host, path, query, path.removesuffix(request.path_info)
     meta = {key: value for key, value in request.META.items() if key.startswith(PRESENTATION)}
     meta.pop("HTTP_ACCEPT_LANGUAGE", None)

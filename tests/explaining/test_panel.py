@@ -22,3 +22,6 @@ def test_the_panel_explains_a_warm_page_as_text():
     assert "This page is" not in seen["post"]
     # A guest's miss, and then one for each of the three panels. Hits cost none.
     assert seen["visitors"] == ["", "ann", "", "", "POST"]
+    # Views that no cache takes part in, and a one-time link, run once.
+    assert seen["paid"] == ["/pay/", "/in/a1b2c3d4e5f6g7/", "/exempt/", "/pay/"]
+    assert "not rendered again" in seen["/pay/"]
