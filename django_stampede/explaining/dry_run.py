@@ -14,7 +14,7 @@ from django_stampede.core.footprint import tables_in
 from django_stampede.core.handle import Handle
 from django_stampede.core.loaders import Loader
 from django_stampede.core.tags import UNKNOWN
-from django_stampede.explaining import hooks
+from django_stampede.explaining import hooks, sandbox
 from django_stampede.explaining.places import Place, current_place
 from django_stampede.explaining.trace import Query, Stage, Trace, current_trace
 from django_stampede.pages.departure import Departure
@@ -69,6 +69,7 @@ class DryRun:
     def around(self, request: HttpRequest) -> Iterator[None]:
         """For a replay, whose context ends with it."""
         hooks.install()
+        hooks.hear_of_new_sessions(sandbox.session_store())
         self.request = request
         current_explainer.set(self)
         current_trace.set(self.trace)

@@ -72,6 +72,12 @@ def _switch_off(middleware: type) -> None:
 
 
 @cache
+def hear_of_new_sessions(store: type[SessionBase]) -> None:
+    for name in ("create", "acreate"):
+        _before(store, name, lambda trace, session: trace.new_sessions.append(session))
+
+
+@cache
 def install() -> None:
     _before(HttpResponseBase, "set_cookie", _on_cookie)
     _before(ResponseHeaders, "__setitem__", _on_header)

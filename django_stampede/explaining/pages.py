@@ -56,20 +56,19 @@ def _send(
     run: DryRun,
 ) -> HttpResponseBase:
     """With `login`, `cookies` gains that of its session."""
-    given = cookies.get(session_cookie())
+    own_key = None
     try:
         with sandbox.rolled_back():
             if login:
-                cookies[session_cookie()] = sandbox.start_session(login)
+                cookies[session_cookie()] = own_key = sandbox.start_session(login)
             response = replay(_with_cookies(environ, cookies), purpose, lambda r: r, run.around)
             if login and run.page:
                 sandbox.check_login(run.page.visit.request)
             return response
     finally:
-        # Also one that the view started. The rollback does not reach a cache or a file.
-        last = getattr(getattr(run.request, "session", None), "session_key", None)
-        for key in {cookies.get(session_cookie()), last} - {given, None}:
-            sandbox.end_session(str(key))
+        # The rollback does not reach a cache or a file. Any other session is a real visitor's.
+        for key in filter(None, {own_key, *(new.session_key for new in run.trace.new_sessions)}):
+            sandbox.end_session(key)
 
 
 def _with_cookies(environ: Mapping[str, Any], cookies: Mapping[str, str]) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def login_of(user: Model) -> dict[str, str]:
 
 def start_session(login: dict[str, str]) -> str:
     """Gives the value of its cookie."""
-    session = _new_session()
+    session = session_store()()
     session.update(login)
     session.set_expiry(SESSION_LIFETIME)
     session.save()
@@ -79,9 +79,9 @@ def check_login(request: HttpRequest) -> None:
 
 
 def end_session(key: str) -> None:
-    _new_session().delete(key)
+    session_store()().delete(key)
 
 
-def _new_session() -> SessionBase:
-    session: SessionBase = import_module(settings.SESSION_ENGINE).SessionStore()
-    return session
+def session_store() -> type[SessionBase]:
+    store: type[SessionBase] = import_module(settings.SESSION_ENGINE).SessionStore
+    return store

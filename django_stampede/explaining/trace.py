@@ -5,6 +5,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
+from django.contrib.sessions.backends.base import SessionBase
+
 from django_stampede import compat
 from django_stampede.explaining.places import Place, current_place
 from django_stampede.pages.explainer import ReadKind
@@ -36,6 +38,7 @@ class Trace:
     def __init__(self) -> None:
         self.stage: Stage = "outer"
         self.queries: list[Query] = []
+        self.new_sessions: list[SessionBase] = []
         self._places: dict[Event, dict[Place, None]] = {}
         # By id, each lazy object with the events that its evaluation caused.
         self._lazies: dict[int, tuple[object, set[Event]]] = {}

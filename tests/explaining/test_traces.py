@@ -102,3 +102,38 @@ def test_other_requests_are_not_heard_and_are_cached_as_ever(site):
     site.settings.STAMPEDE_PAGES = {"EXCLUDE_PATHS": ["djangos"]}
     site.get("/djangos/"), site.get("/djangos/")
     assert len(view.calls) == 1
+
+
+def session_from_header(get_response):
+    def middleware(request):
+        request.session = type(request.session)(request.headers["X-Session-Token"])
+        return get_response(request)
+
+    return middleware
+
+
+def test_nor_is_a_session_that_the_site_finds_by_a_header(site, settings):
+    settings.SESSION_ENGINE = "django.contrib.sessions.backends.cache"
+    session = site.visitor("ann").client.session
+    site.outer(session_from_header)
+    site.page()
+    explain(f"--header=X-Session-Token: {session.session_key}")
+    assert session.exists(session.session_key)
+
+
+def private_for_some(get_response):
+    def middleware(request):
+        response = get_response(request)
+        if "X-Odd" in request.headers:
+            response["Cache-Control"] = "private"
+        return response
+
+    return middleware
+
+
+def test_a_refusal_by_an_outer_layer_leaves_the_stored_page(site):
+    site.outer(private_for_some)
+    site.page()
+    site.get()
+    assert explain("--header=X-Odd: 1")["detail"] == "private"
+    assert status(site.get()).startswith("hit")
