@@ -27,18 +27,28 @@ class Baseline:
         self.snapshot = Snapshot()
         self.recording: Recording | None = None
         self.error: Exception | None = None
-        self.steps: list[Step[None]] = []
-        if with_tags and options.tags:
-            self.steps.append(self._pin_tags)
-        if options.tracked:
-            self.steps.append(self._read_ledger)
-        elif runtime.tracker:
+        self._with_tags = with_tags
+        if runtime.tracker and not options.tracked:
             self.recording = runtime.tracker.ignore()
 
+    @property
+    def steps(self) -> list[Step[None]]:
+        """Those that are still to run."""
+        steps: list[Step[None]] = []
+        if self._with_tags and self._options.tags and not self.snapshot.generations:
+            steps.append(self._pin_tags)
+        if self._options.tracked and self.recording is None:
+            steps.append(self._read_ledger)
+        return steps
+
     async def take(self, store: Store) -> "Baseline":
-        if self.steps:
-            await store.together(*self.steps)
+        if not self.error and (steps := self.steps):
+            await store.together(*steps)
         return self
+
+    def drop_stamp(self) -> None:
+        if self._options.tracked:
+            self.recording = None
 
     async def discard(self, store: Store) -> None:
         with suppress(Exception):  # the pins will lapse

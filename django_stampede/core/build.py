@@ -131,10 +131,9 @@ class Build:
 
     async def _take_baseline(self) -> None:
         lease, options = self._lease, self._loader.options
-        handle, baseline = lease.handle, lease.baseline
-        if baseline is None:
-            baseline = Baseline(self.runtime, options, with_tags=lease.is_held)
-            await baseline.take(handle.store)
+        handle = lease.handle
+        baseline = lease.baseline or Baseline(self.runtime, options, with_tags=lease.is_held)
+        await baseline.take(handle.store)
         if baseline.error:
             handle = handle.fall_back(baseline.error, options, self.keys)
             await lease.release(keep_permit=True)

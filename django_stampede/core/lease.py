@@ -94,12 +94,11 @@ class Lease:
         self, obey: Obey, since: Mapping[str, float], with_baseline: bool
     ) -> dict[str, Claim]:
         store = self.handle.store
-        baseline = Baseline(self.handle.runtime, self._options, with_tags=True)
+        self.baseline = baseline = Baseline(self.handle.runtime, self._options, with_tags=True)
         claim = partial(self._claim, list(self.seen), obey, since, b"")
         claims = await store.together(claim, *(baseline.steps if with_baseline else ()))
-        if with_baseline and self._held:
-            self.baseline = baseline
-        else:
+        if not (with_baseline and self._held):
+            self.baseline = None
             await baseline.discard(store)
         blocked = {key: c.basis for key, c in claims.items() if c.verdict is Verdict.BLOCKED}
         if blocked and (tags := self._options.tags):
@@ -130,6 +129,10 @@ class Lease:
         else:
             terms = terms._replace(permit=None)
         answers = await store.claim(terms, seen, obey, overrule)
+        if self.baseline:
+            # Race: the stamp came first, as the claim had to be sent again. A write in between
+            # would not show as a head start, and whoever came after it would be handed this run.
+            self.baseline.drop_stamp()
         claims = dict(zip(keys, answers, strict=True))
         for key, claim in claims.items():
             if claim.verdict is Verdict.WON:

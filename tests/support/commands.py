@@ -1,0 +1,24 @@
+"""Stepping in between two commands of one call."""
+
+from django_stampede.stores.redis.connections import Node
+from django_stampede.stores.redis.leases import CLAIM
+from django_stampede.stores.redis.pools import Pipeline
+
+
+def before_command(monkeypatch, matches, step):
+    """Run `step` once, before a sync caller sends the first command that matches."""
+    execute, steps = Node.execute, [step]
+
+    def stepping_in(node, key, command, resend=True):
+        if steps and any(map(matches, command if type(command) is Pipeline else [command])):
+            steps.pop()()
+        return execute(node, key, command, resend)
+
+    monkeypatch.setattr(Node, "execute", stepping_in)
+    return lambda: not steps
+
+
+def before_a_resent_claim(monkeypatch, step):
+    """As after a restart, when the server has learnt the other scripts again."""
+    monkeypatch.setattr(CLAIM, "sha", "0" * 40)
+    return before_command(monkeypatch, lambda command: command[1] == CLAIM.source, step)
