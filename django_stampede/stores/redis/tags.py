@@ -1,17 +1,24 @@
 """The TagStore protocol on Redis."""
 
-import glob
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from redis import RedisError
 
 from django_stampede.core.store import Invalidated
 from django_stampede.core.tags import new_generation
 from django_stampede.runtime.primitives import clock
-from django_stampede.stores.redis import scripts
+from django_stampede.stores.redis import breaker, scripts
+from django_stampede.stores.redis.connections import Node
+from django_stampede.stores.redis.errors import explained
 from django_stampede.stores.redis.gathering import run_together
-from django_stampede.stores.redis.pools import Command, Pipeline
+from django_stampede.stores.redis.pools import Pipeline
+from django_stampede.stores.redis.scripts import Script
 from django_stampede.stores.redis.sender import BATCH, ROUNDING, Call, Sender, checked, ms
+
+NOTICE = Script("notice", writes=False)
 
 
 class RedisTags(Sender):
@@ -28,23 +35,44 @@ class RedisTags(Sender):
         return [generation or None for generation in await self._update_tags("settle", ttl, args)]
 
     async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None:
-        # Race: a build pins the new generation, and finds no notice yet. So notices go first.
-        if len(tags) <= BATCH and await self._is_one_server():  # which keeps them in order
-            both = self._gathered
-            steps = both._post_notices(tags, soft), both._replace_generations(tags, soft)
-            await run_together(self._transport, steps)
-        else:
-            await self._post_notices(tags, soft)
-            await self._replace_generations(tags, soft)
+        errors = []
+        for node, key, group in self._tags_by_node(tags):
+            try:
+                await self._invalidate_on(node, key, group, soft)
+            except breaker.ERRORS as error:  # the other servers' tags must still go
+                errors.append(error)
+        checked(errors)
 
-    async def _post_notices(self, tags: Sequence[str], soft: bool) -> None:
+    def _tags_by_node(self, tags: Sequence[str]) -> Iterator[tuple[Node, str, list[str]]]:
+        """Each with one of its keys. A notice is on its tag's server, so it needs no other."""
+        by_key = {self._names.tag(tag): tag for tag in tags}
+        for keys in self._by_node(by_key):
+            yield self._topology.primary(keys[0]), keys[0], [by_key[key] for key in keys]
+
+    async def _invalidate_on(self, node: Node, key: str, tags: list[str], soft: bool) -> None:
+        # Race: a build pins the new generation, and finds no notice yet. So notices go first.
+        if await self._is_one_server():  # which keeps them in order
+            both = self._gathered
+            steps = both._post_notices(node, key, tags, soft), both._replace_generations(tags, soft)
+            replies, _ = await run_together(self._transport, steps)
+        else:
+            replies = await self._post_notices(node, key, tags, soft)
+            await self._replace_generations(tags, soft)
+        for reply in replies:
+            if isinstance(reply, RedisError):
+                raise explained(reply)
+
+    async def _post_notices(
+        self, node: Node, key: str, tags: list[str], soft: bool
+    ) -> list[object]:
         kept = ms(self._servers.longest_build)
         token = f"{kept} {os.urandom(8).hex()}"
-        for group in self._by_node(self._names.notice(tag, soft) for tag in tags):
-            # A full server refuses them, as it does the entries that they are for.
-            commands = Pipeline(("SET", key, token, "PX", kept) for key in group)
-            await self._send(self._topology.primary(group[0]), group[0], commands)
+        notices = (self._names.notice(tag, soft) for tag in tags)
+        # Not EVALSHA: sent again after a NOSCRIPT, they would come too late.
+        commands = Pipeline(("EVAL", NOTICE.source, 1, notice, token, kept) for notice in notices)
+        replies: list[object] = await self._send(node, key, commands)
         self._servers.own_notices.put(token, clock())
+        return replies
 
     async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
         head = self._names.tag("")
@@ -55,19 +83,18 @@ class RedisTags(Sender):
             return 0
 
         stem = os.path.commonprefix(prefixes)  # noqa: RUF071 - these are not paths
-        pattern = f"{glob.escape(head + stem)}*"
+        pattern = re.sub(r"[*?[\\]", r"\\\g<0>", head + stem) + "*"
         for node in await self._transport.offload(self._topology.primaries):
             await self._scan(node, pattern, BATCH, invalidate)
 
     async def last_invalidated(self, tags: Sequence[str]) -> list[Invalidated]:
-        moments = {}
-        for group in self._by_node(self._names.notice(t, s) for t in tags for s in (False, True)):
-            commands: list[Command] = [(name, key) for key in group for name in ("PTTL", "GET")]
-            node = self._topology.primary(group[0])
-            replies = checked(await self._send(node, group[0], Pipeline(commands)))
-            for key, pttl, token in zip(group, replies[::2], replies[1::2], strict=True):
-                moments[key] = self._moment_of(pttl, token)
-        notice = self._names.notice
+        moments, notice = {}, self._names.notice
+        for node, key, group in self._tags_by_node(tags):
+            notices = [notice(tag, soft) for tag in group for soft in (False, True)]
+            commands = Pipeline((name, each) for each in notices for name in ("PTTL", "GET"))
+            replies = checked(await self._send(node, key, commands))
+            for each, pttl, token in zip(notices, replies[::2], replies[1::2], strict=True):
+                moments[each] = self._moment_of(pttl, token)
         return [Invalidated(moments[notice(t, False)], moments[notice(t, True)]) for t in tags]
 
     def _moment_of(self, pttl: int, token: bytes | None) -> float:
