@@ -46,7 +46,9 @@ async def ainvalidate_pages(*, soft: bool = False, cache: str | None = None) -> 
 async def _invalidate_pages(cache: str | None, soft: bool, *, awaiting: bool) -> None:
     # Each has a tag of its own, also while it is being built. So hits need no tag for this.
     # A page built meanwhile from a fragment that is still to be found has that fragment's tag.
-    for alias in [cache] if cache else filter(runtime_of, caches):
+    aliases = [cache] if cache else list(filter(runtime_of, caches))
+    # Race: not if the fragment is in another cache. So each cache has a turn after each other one.
+    for alias in aliases + aliases[:-1]:
         if backend := get_cache_unless_dummy(alias):
             prefixes = URL_TAG_PREFIX, FRAGMENT_TAG_PREFIX
             await invalidate_tags_starting_with(backend.handle(awaiting), prefixes, soft)
