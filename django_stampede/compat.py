@@ -215,5 +215,10 @@ def stop_sharing_pools(factory: Any) -> None:
     factory._pools = {}  # django-redis shares pools by URL alone, whatever their options
 
 
+def send_in_one_piece(connection: Any, size: int) -> None:
+    """redis-py splits a pipeline at each value above 6 KB, and each piece wakes the server."""
+    connection._buffer_cutoff = size
+
+
 def socket_of(connection: Any) -> socket:
     return connection._sock  # type: ignore[no-any-return]

@@ -14,6 +14,7 @@ from testproject.servers import RedisServer, web_server
 from tests.support import topologies
 from tests.support.callers import Awaited, running_loop
 from tests.support.processes import children
+from tests.support.round_trips import Link
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -74,6 +75,13 @@ def server(deployment):
     """A raw client for the server behind `cache`."""
     with deployment.primaries[0].client() as client:
         yield client
+
+
+@pytest.fixture
+def link(deployment):
+    """A way to the server behind `cache` that counts round trips."""
+    with Link(deployment.primaries[0].port, delay=0.001) as link:
+        yield link
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -62,7 +63,8 @@ class CacheFlexibleNode(template.Node):
         }
         backend, request = get_cache_unless_dummy(options.get("using")), _request_of(context)
         is_preview = request is not None and reason_for_preview(request)
-        if backend is None or is_preview or compat.COMPONENT_FILL_SEARCH in context:
+        is_search = "django_components" in sys.modules and compat.COMPONENT_FILL_SEARCH in context
+        if backend is None or is_preview or is_search:
             return self.nodelist.render(context)
         handle = backend.handle()
         windows = self._literal_windows or [

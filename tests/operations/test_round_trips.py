@@ -2,17 +2,20 @@
 
 import pytest
 
-from tests.support.callers import Loader, spawn
-from tests.support.internals import location_and_params, wait_for_holder
-from tests.support.round_trips import Link
+from tests.support.callers import Loader, eventually, never, spawn
+from tests.support.internals import (
+    is_listening,
+    location_and_params,
+    never_recheck,
+    wait_for_holder,
+)
 from tests.support.tracking import name
 from tests.tracking.library.models import Author
 
 
-@pytest.fixture
-def link(deployment):
-    with Link(deployment.primaries[0].port, delay=0.001) as link:
-        yield link
+def as_another_process(cache):
+    location, params = location_and_params(cache)
+    return type(cache)(location, {**params, "STAMPEDE": {"WAIT": 30}})
 
 
 @pytest.mark.parametrize("extra", [{}, {"TRACK": {}}, {"MAX_CONCURRENT_REBUILDS": 2}])
@@ -37,10 +40,27 @@ def test_a_claim_that_loses_leaves_no_pin(configure, server):
     holder, load = configure(), Loader(held=True)
     building = spawn(holder.remember, "k", 60, load, tags="t")
     load.wait_until_running()
-    location, params = location_and_params(holder)
-    other = type(holder)(location, {**params, "STAMPEDE": {"WAIT": 30}})  # as another process
+    other = as_another_process(holder)
     waiting = spawn(other.remember, "k", 60, load, tags="t")
     wait_for_holder(other)
     load.finish()
     assert building.result() == waiting.result() == "new"
     assert 0 < server.ttl(f"{holder.key_prefix}:stampede:tag:t") <= 60
+
+
+@pytest.mark.parametrize("size", [10, 10_000])
+def test_a_set_takes_one_and_wakes_those_who_wait(configure, flavoured, link, monkeypatch, size):
+    never_recheck(monkeypatch)
+    holder, load = configure(params={"LOCATION": link.url}, LEASE=60), Loader(held=True)
+    flavoured(holder).set("connected", value := "x" * size)
+    assert link.trips_of(lambda: flavoured(holder).set("free", value)) == 1
+    building = spawn(holder.remember, "k", 60, load)
+    load.wait_until_running()
+    other = as_another_process(holder)
+    eventually(lambda: is_listening(other))
+    waiting = spawn(other.remember, "k", 60, never)
+    wait_for_holder(other)
+    flavoured(holder).set("k", value)
+    assert waiting.result(10) == value
+    load.finish()
+    assert (building.result(), holder.get("k")) == ("new", value)

@@ -11,7 +11,6 @@ from django.test import Client
 from django_stampede import invalidate_fragment, invalidate_pages
 from django_stampede.core import prefetch
 from django_stampede.pages.fragments import fragment_tag
-from tests.support.round_trips import Link
 from tests.support.site import Site, template
 from tests.support.tracking import name, rename
 from tests.tracking.library.models import Author
@@ -31,12 +30,6 @@ def learned(*parts, **context):
     for _ in range(2):
         compiled.render({"text": "old", **context})
     return lambda **more: compiled.render({"text": "new", **context, **more})
-
-
-@pytest.fixture
-def link(deployment):
-    with Link(deployment.primaries[0].port, delay=0.001) as link:
-        yield link
 
 
 @pytest.fixture

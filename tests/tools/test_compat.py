@@ -12,6 +12,7 @@ from pathlib import Path
 import django
 import jinja2
 import pytest
+import redis
 from asgiref.local import Local
 from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
 from csp import decorators as django_csp
@@ -318,3 +319,10 @@ def test_whether_a_language_or_zone_was_activated():
         yield seen()
 
     assert contextvars.Context().run(list, steps()) == [(False, False), (True, False), (True, True)]
+
+
+def test_a_pipeline_goes_in_one_piece():
+    connection, commands = redis.Connection(), [("DEL", "a"), ("SET", "b", b"x" * 10_000)]
+    assert len(connection.pack_commands(commands)) > 1
+    compat.send_in_one_piece(connection := redis.Connection(), 64_000)
+    assert len(connection.pack_commands(commands)) == 1

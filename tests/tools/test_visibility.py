@@ -84,3 +84,4 @@ def test_tools_that_patch_the_cache_and_redis(deployment, tool):
         else:
             assert "GET" in seen[view]
             assert "EVALSHA" in seen[view]
+            assert tool == "sentry" or "DEL SET" in seen[view]  # a pipeline

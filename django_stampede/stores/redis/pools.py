@@ -10,9 +10,12 @@ import redis
 from redis import ConnectionPool, Redis, RedisCluster, exceptions
 from redis.sentinel import MasterNotFoundError, SentinelConnectionPool
 
+from django_stampede import compat
 from django_stampede.stores.redis.breaker import ERRORS
 
 Command = tuple[Any, ...]
+# Up to this many bytes, copying a value costs less than sending it apart.
+ONE_PIECE = 64_000
 _RETRY_OPTIONS = ("retry", "retry_on_error", "retry_on_timeout")
 
 
@@ -48,11 +51,23 @@ class Pool(ABC):
     def close_idle(self) -> None: ...
 
 
+class _PinnedPipeline(redis.client.Pipeline):
+    """Uses a client's one connection, and leaves it to that client."""
+
+    def __init__(self, lane: Redis) -> None:
+        super().__init__(lane.connection_pool, lane.response_callbacks, False, None)
+        self.connection = lane.connection
+        compat.send_in_one_piece(lane.connection, ONE_PIECE)
+
+    def reset(self) -> None:  # type: ignore[override]
+        pass
+
+
 class PinnedPool(Pool):
     """Connections that stay checked out, for a server whose options need nothing from the pool.
 
     Skipping redis-py's pool on each command is what pays for the checks around a hit. Commands
-    still go through `execute_command`, where Sentry and OpenTelemetry see them.
+    still go through `execute_command` or a pipeline, where Sentry and OpenTelemetry see them.
     """
 
     def __init__(self, client: Redis) -> None:
@@ -84,7 +99,7 @@ class PinnedPool(Pool):
     def _use(self, lane: Redis, command: Command) -> Any:
         try:
             if type(command) is Pipeline:
-                reply = self._pipelined(lane, command)
+                reply = _executed(_PinnedPipeline(lane), command)
             else:
                 reply = lane.execute_command(*command)
         except BaseException as error:
@@ -95,17 +110,6 @@ class PinnedPool(Pool):
             raise
         self._idle.append(lane)
         return reply
-
-    @staticmethod
-    def _pipelined(lane: Any, commands: Pipeline) -> list[Any]:
-        connection, replies = lane.connection, []
-        connection.send_packed_command(connection.pack_commands(commands))
-        for _ in commands:
-            try:
-                replies.append(connection.read_response())
-            except exceptions.ResponseError as error:
-                replies.append(error)
-        return unless_read_only(replies)
 
     @staticmethod
     def _was_closed(lane: Any) -> bool:
@@ -248,7 +252,10 @@ def close_idle(pool: ConnectionPool) -> None:
 
 
 def _pipelined(client: Redis, commands: Pipeline) -> list[Any]:
-    pipeline = client.pipeline(transaction=False)
+    return _executed(client.pipeline(transaction=False), commands)
+
+
+def _executed(pipeline: redis.client.Pipeline, commands: Pipeline) -> list[Any]:
     for command in commands:
         pipeline.execute_command(*command)
     return unless_read_only(pipeline.execute(raise_on_error=False))

@@ -89,15 +89,22 @@ class AsyncTransport(Transport):
                 await lanes.disconnect()
 
 
-async def _pipelined(connection: Any, commands: Pipeline) -> list[Any]:
-    await connection.send_packed_command(connection.pack_commands(commands))
-    replies = []
-    for _ in commands:
-        try:
-            replies.append(await connection.read_response())
-        except exceptions.ResponseError as error:
-            replies.append(error)
-    return unless_read_only(replies)
+class _PinnedPipeline(redis.asyncio.client.Pipeline):
+    """Uses a client's one connection, and leaves it to that client."""
+
+    def __init__(self, lane: redis.asyncio.Redis) -> None:
+        super().__init__(lane.connection_pool, lane.response_callbacks, False, None)
+        self.connection = lane.connection
+
+    async def reset(self) -> None:  # type: ignore[override]
+        self.connection = None  # or its finalizer would close it
+
+
+async def _pipelined(lane: redis.asyncio.Redis, commands: Pipeline) -> list[Any]:
+    pipeline = _PinnedPipeline(lane)
+    for command in commands:
+        pipeline.execute_command(*command)
+    return unless_read_only(await pipeline.execute(raise_on_error=False))
 
 
 class _LoopState:
@@ -167,7 +174,7 @@ class _AsyncLanes:
         try:
             async with asyncio.timeout(self._timeout):
                 if type(command) is Pipeline:
-                    reply = await _pipelined(lane.connection, command)
+                    reply = await _pipelined(lane, command)
                 else:
                     reply = await lane.execute_command(*command)
         except BaseException as error:

@@ -15,9 +15,11 @@ from django_stampede.stores.redis.connections import Node
 from django_stampede.stores.redis.errors import is_cross_slot, is_migrating
 from django_stampede.stores.redis.leases import RedisLeases
 from django_stampede.stores.redis.local import LocalTier, expiry
-from django_stampede.stores.redis.sender import BATCH, Call, ms, seconds
+from django_stampede.stores.redis.pools import Command, Pipeline
+from django_stampede.stores.redis.sender import BATCH, Call, checked, ms, seconds
 
-# Passing more bytes than this through Lua costs more than a second round trip.
+# Passing more bytes than these through Lua costs more than a second command, or a second trip.
+SMALL_VALUE = 1000
 LARGE_VALUE = 50_000
 
 
@@ -47,9 +49,18 @@ class RedisValues(RedisLeases):
     async def read(
         self, keys: Sequence[str], tags: Sequence[str], source: store.Source
     ) -> list[bytes | None]:
-        names = [*keys, *map(self._names.tag, tags)]
-        if self._topology.only and 0 < len(names) <= BATCH:
-            found = await self._read_group(names, source)
+        names, node = [*keys, *map(self._names.tag, tags)], self._topology.only
+        found: list[bytes | None]
+        if node and 0 < len(names) <= BATCH:
+            if source == "replica" or self._servers.tiers or node.enforces_slots:
+                found = await self._read_group(names, source)
+            else:  # the usual hit, which is spared three calls
+                try:
+                    found = await self._send(node, names[0], ("MGET", *names))
+                except exceptions.RedisError as error:
+                    if not (is_cross_slot(error) or is_migrating(error)):
+                        raise
+                    found = await self._mget(node, names)
         else:
             by_name: dict[str, bytes | None] = {}
             for group in self._by_node(names):
@@ -103,8 +114,12 @@ class RedisValues(RedisLeases):
         script = scripts.WRITE_ONCE if condition == "absent" else scripts.WRITE
         if len(values) == 1 and ttl and condition == "always":
             ((key, value),) = values.items()
-            if len(value) > LARGE_VALUE:
-                return await self._set_large(key, value, ttl)
+            if len(value) > SMALL_VALUE:
+                command = "SET", key, value, *(() if ttl == math.inf else ("PX", ms(ttl)))
+                if await self._is_one_server():  # elsewhere only a script is sure to find the lease
+                    return await self._revoke_and_set(key, command)
+                if len(value) > LARGE_VALUE:
+                    return await self._revoke_then_set(key, command)
         head, written = (self._names.channel, ms(ttl), condition), 0
 
         def call(group: list[str]) -> Call:
@@ -134,10 +149,22 @@ class RedisValues(RedisLeases):
             elif isinstance(reply, Exception):
                 raise reply
 
-    async def _set_large(self, key: str, value: bytes, ttl: float) -> int:
-        # Revoked first, or a rebuild that is replacing these same bytes could still commit.
+    # These two revoke first, or a rebuild that is replacing these same bytes could still commit.
+
+    async def _revoke_and_set(self, key: str, command: Command) -> int:
+        node, commands = self._topology.primary(key), (("DEL", self._names.lease(key)), command)
+        try:
+            had_lease, written = replies = await self._send(node, key, Pipeline(commands))
+        finally:
+            self._servers.forget([key])
+        if had_lease == 1:  # in a pipeline, which does not raise if an ACL forbids the channel
+            await self._send(node, key, Pipeline([("PUBLISH", self._names.channel, key)]))
+        if isinstance(written, Exception):
+            node.failed(key, written)
+        return int(checked(replies)[1])
+
+    async def _revoke_then_set(self, key: str, command: Command) -> int:
         await self.revoke([key])
-        command = "SET", key, value, *(() if ttl == math.inf else ("PX", ms(ttl)))
         try:
             return int(await self._send(self._topology.primary(key), key, command))
         finally:
