@@ -52,6 +52,6 @@ class Tracker(Protocol):
         """The recording of a build that is not tracked."""
 
     async def start_ledger(self, store: LedgerStore) -> None:
-        """After a flush. What a view has read before there is a ledger cannot be kept."""
+        """What a view or a warmer has read before there is a ledger cannot be kept."""
 
     def shut_down(self) -> None: ...

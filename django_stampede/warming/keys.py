@@ -56,6 +56,8 @@ def key_tasks(warmer: Warmer, run: Run) -> Iterator[Task | Result]:
             return
         handle = backend.handle()
         handle = handle.on(WorkerExecutor(None, handle.runtime.settings.max_rebuild))
+        if (tracker := handle.runtime.tracker) and warmer.track and not run.dry_run:
+            drive(tracker.start_ledger(handle.store))
         for item, listed in _items(warmer):
             if isinstance(item, tuple | list) and len(item) == 2 and callable(item[1]):
                 yield partial(_warm, handle, warmer, run, listed, *item)

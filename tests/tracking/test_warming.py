@@ -3,6 +3,7 @@ from django.core.management import call_command
 
 from django_stampede import warmer
 from tests.support.site import is_hit
+from tests.support.tracker import ledger_keys
 from tests.support.tracking import name, rename, title
 from tests.tracking.library.models import Author
 
@@ -31,6 +32,17 @@ def test_warmed_keys_follow_what_their_callback_and_their_warmer_read(cache):
     assert cache.get_many(names) == dict.fromkeys(names, "Ann")
     rename()
     assert cache.get_many([*names, "title"]) == {"exempt": "Ann", "title": "Rain"}
+
+
+def test_the_first_warming_of_an_empty_redis_stores_its_keys(cache, server):
+    @warmer(60)
+    def keys():
+        for author in Author.objects.all():
+            yield "loaded", lambda author=author: author.name
+
+    assert server.delete(*ledger_keys(cache))
+    call_command("warm_cache", verbosity=0)
+    assert cache.get("loaded") == "Ann"
 
 
 def test_a_row_that_changed_since_the_warmer_loaded_it_is_not_kept(cache):
