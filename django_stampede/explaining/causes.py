@@ -7,14 +7,13 @@ from django_stampede import compat
 from django_stampede.explaining.dry_run import DryPage, RefusedFragment
 from django_stampede.explaining.explanation import Cause, Edit, Effect
 from django_stampede.explaining.places import Place, place_of_view
-from django_stampede.explaining.trace import Event, Query, Trace
+from django_stampede.explaining.trace import Event, Trace
 from django_stampede.explaining.wording import WORDINGS, Wording
 from django_stampede.pages.config import meta_name, session_cookie, site_settings
 from django_stampede.pages.privacy.advice import always_bypasses, shown_name
 from django_stampede.pages.privacy.reads import EVERY
 from django_stampede.pages.privacy.visitor import MESSAGES_COOKIE
 from django_stampede.pages.record import ATTRIBUTE
-from django_stampede.tracking.policy import labels_to_ignore
 
 _DIRECTIVES = "private", "no-store", "no-cache"
 # What is behind each reason that has no name of its own.
@@ -169,22 +168,6 @@ class PageCauses:
             yield from self._writes("note", "skipped-write")
         if not (page.visit.may_store or site_settings().auto_holes or self._render_is_personal()):
             yield cause("note", "credentials", case="untrusted")
-        yield from self._outdating([*page.queries, *(q for _, run in page.blocks for q in run)])
 
     def _render_is_personal(self) -> bool:
         return bool(self._page.departure.judgement.reasons)
-
-    def _outdating(self, queries: list[Query]) -> Iterator[Cause]:
-        if (policy := self._page.tracking) is None:
-            return
-        places: dict[str, list[Place | None]] = {}
-        for query in queries:
-            for write in query.writes:
-                is_read = write.table in self._page.tables and policy.counts(write)
-                if is_read and not (
-                    self._page.visit.options.max_lag or policy.max_lag(write.table)
-                ):
-                    for label in labels_to_ignore(write):
-                        places.setdefault(label, []).append(query.place)
-        for label, found in places.items():
-            yield cause("note", "tracking", found, label, "outdates-itself")

@@ -26,6 +26,7 @@ from django_stampede.pages.holes.scope import Scope
 from django_stampede.pages.holes.stored import Block, Holes
 from django_stampede.pages.loaders import RenderLoader
 from django_stampede.pages.outcome import Outcome, Rendered
+from django_stampede.pages.privacy.visitor import reason_to_bypass
 from django_stampede.pages.record import Page
 from django_stampede.pages.side_effects import FragmentRender
 from django_stampede.pages.variants import Slot
@@ -61,7 +62,7 @@ class DryRun:
     def __init__(self) -> None:
         self.trace = Trace()
         self.request: HttpRequest | None = None
-        self.bypass = ""  # why a real request would not have got as far as the render
+        self.bypasses: list[str] = []  # why a real request would not have got as far as the render
         self.page: DryPage | None = None
         self.refused_fragments: list[RefusedFragment] = []
 
@@ -82,7 +83,9 @@ class DryRun:
     def renders_despite(self, request: HttpRequest, reason: str) -> bool:
         if request is not self.request or reason == "excluded":
             return False
-        self.bypass = self.bypass or reason
+        self.bypasses.append(reason)
+        while another := reason_to_bypass(request, self.bypasses):
+            self.bypasses.append(another)
         return True
 
     async def outcome_of(self, visit: Visit) -> Outcome:

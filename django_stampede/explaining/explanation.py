@@ -1,6 +1,6 @@
 """What is known about one page, in names and lines. It holds no value that a visitor sent."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from django_stampede.explaining.places import Place
@@ -27,6 +27,7 @@ class Cause(NamedTuple):
     summary: str
     mend: str
     edits: Sequence[Edit] = ()
+    if_read: str = ""  # it holds only where this table is at stake for one of the pages
 
 
 class Hole(NamedTuple):
@@ -37,6 +38,13 @@ class Hole(NamedTuple):
     times: int = 1
     queries: Sequence[tuple[str, int]] = ()  # by line
     fragment_queries: int = 0  # those that run only while a fragment inside it is not stored
+
+
+class Section(NamedTuple):
+    """Where in the site a page is."""
+
+    prefix: str  # of its path, which the other pages of its route have too
+    is_refused: bool  # it turned the visitor away, or calls itself private
 
 
 class Explanation(NamedTuple):
@@ -52,6 +60,8 @@ class Explanation(NamedTuple):
     tags: Sequence[str] = ()
     tables: Sequence[str] = ()
     is_tracked: bool = False
+    at_stake: Collection[str] = ()  # the tables whose writes outdate it or its fragments at once
+    section: Section | None = None  # None where EXCLUDE_PATHS has no say
 
     @property
     def verdict(self) -> Verdict:

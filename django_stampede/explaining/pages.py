@@ -13,6 +13,8 @@ from django_stampede.explaining.causes import PageCauses, about_fragment, cause
 from django_stampede.explaining.dry_run import DryPage, DryRun
 from django_stampede.explaining.explanation import Cause, Explanation, Hole
 from django_stampede.explaining.places import place_of_error, place_of_view
+from django_stampede.explaining.queries import about_future_holes, about_writes, tables_at_stake
+from django_stampede.explaining.sections import section_of
 from django_stampede.explaining.trace import Query
 from django_stampede.pages.config import session_cookie
 from django_stampede.pages.keys import Address, has_token
@@ -45,7 +47,8 @@ def explain(url: str, environ: Mapping[str, Any], login: dict[str, str] | None) 
     found = _explanation(url, run, purpose, response)
     words = (word for value in own for word in value.split())  # as after "Bearer"
     secrets = [text for text in (*cookies.values(), *words) if len(text) >= _SHORTEST_SECRET]
-    return found._replace(tags=[_without(secrets, tag) for tag in found.tags])
+    tags = [_without(secrets, tag) for tag in found.tags]
+    return found._replace(tags=tags, section=section_of(run.request, found))
 
 
 def _send(
@@ -102,9 +105,10 @@ def _explanation(
     view = place_of_view(getattr(getattr(run.request, "resolver_match", None), "func", None))
     if page is None or isinstance(purpose.outcome, Bypassed):
         detail = purpose.outcome.reason if isinstance(purpose.outcome, Bypassed) else "no-view"
-        page, reasons = None, [run.bypass, detail if purpose.outcome or status == 200 else "status"]
+        page = None
+        reasons = [*run.bypasses, detail if purpose.outcome or status == 200 else "status"]
     else:
-        reasons = [run.bypass, *page.departure.judgement.reasons]
+        reasons = [*run.bypasses, *page.departure.judgement.reasons]
     detail = next(filter(None, reasons), "")
     causes: list[Cause] = []
     if "status" in reasons:  # an error page's other causes are not the page's
@@ -113,15 +117,18 @@ def _explanation(
         page = None
     elif page:
         causes = list(PageCauses(page, run.trace))
+        causes += [*about_future_holes(page, run.trace, causes)]
     named = {each.detail for each in causes}
     unnamed = (each for each in dict.fromkeys(reasons) if each and each not in named)
     causes[:0] = [cause("stops", each, [view] if each in _OF_THE_VIEW else ()) for each in unnamed]
     causes += map(about_fragment, run.refused_fragments)
+    causes += about_writes(run.page, run.trace)
     if page is None:
         return Explanation(url, status, detail, causes=causes)
     tags = sorted({tag for tag in page.tags if not tag.startswith(_OWN_TAGS)})
     contents = list(_holes(page)), len(page.queries), tags, sorted(page.tables)
-    return Explanation(url, status, detail, "", causes, *contents, page.tracking is not None)
+    tracking = page.tracking is not None, tables_at_stake(page)
+    return Explanation(url, status, detail, "", causes, *contents, *tracking)
 
 
 def _holes(page: DryPage) -> Iterator[Hole]:

@@ -9,7 +9,7 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Literal, NamedTuple
 
-from django.template import Node
+from django.template import Node, Template
 from django.template.loader_tags import BlockNode, ExtendsNode
 from django.views import View
 
@@ -94,6 +94,25 @@ def current_place(*, prefers_own: bool = True) -> Place | None:
     place = (best if prefers_own else candidates[0]).place
     innermost = (code or nodes)[0].place
     return place._replace(kind=kind, via="" if innermost is place else str(innermost))
+
+
+def enclosing_parts() -> dict[str, str]:
+    """The template lines that are being rendered, innermost first, each with what a hole for it
+    would take in. That is its own tag, but an installed template is overridden by block or whole.
+    """
+    parts: dict[str, str] = {}
+    waiting: list[Place] = []  # for the block or the template around them
+    has_block = False  # a block around this one is more than anyone would wrap
+    for _, frame in frames():
+        is_node = frame.f_code.co_qualname == "Node.render_annotated"
+        node = frame.f_locals["self"] if is_node else None
+        if isinstance(node, BlockNode) or frame.f_code is Template.render.__code__:
+            parts.update({str(at): f"{at.file}#{getattr(node, 'name', '')}" for at in waiting})
+            waiting, has_block = [], is_node
+        if node and (found := _of_node(node)):
+            parts.setdefault(str(found.place), str(found.place))
+            waiting += [] if found.is_own or has_block else [found.place]
+    return parts
 
 
 def place_of_view(view: object) -> Place | None:

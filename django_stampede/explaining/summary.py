@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TypedDict, get_args
 
 from django_stampede.explaining.explanation import Cause, Edit, Effect, Explanation, Hole
+from django_stampede.explaining.sections import Sections
 
 
 class PlaceData(TypedDict):
@@ -49,10 +50,11 @@ class SummaryData(TypedDict):
     holes: list[HoleData]
     tags: dict[str, int]
     tables: dict[str, int]
+    exclude_paths: list[str]
 
 
 class Summary:
-    """It grows with the number of different lines and tags, and not with that of the pages."""
+    """It grows with the number of different lines, tags and routes, not of pages."""
 
     def __init__(self, explanations: Iterable[Explanation] = ()) -> None:
         self.verdicts: Counter[str] = Counter()
@@ -65,6 +67,8 @@ class Summary:
         self._hole_pages: Counter[str] = Counter()
         self._tags: Counter[str] = Counter()
         self._tables: Counter[str] = Counter()
+        self._at_stake: set[str] = set()
+        self._sections = Sections()
         for explanation in explanations:
             self.add(explanation)
 
@@ -87,16 +91,20 @@ class Summary:
             self._holes[hole.where] = max(self._holes.get(hole.where, hole), hole, key=_queries)
         self._tags.update(page.tags)
         self._tables.update(page.tables)
+        self._at_stake.update(page.at_stake)
+        self._sections.add(page)
 
     def as_data(self) -> SummaryData:
         order = get_args(Effect)
-        causes = sorted(self._causes, key=lambda c: (-self._causes[c], order.index(c.effect)))
+        holding = (c for c in self._causes if not c.if_read or c.if_read in self._at_stake)
+        causes = sorted(holding, key=lambda c: (-self._causes[c], order.index(c.effect)))
         holes = sorted(self._holes.values(), key=_queries, reverse=True)
         return {
             "causes": [self._cause_data(cause) for cause in causes],
             "holes": [self._hole_data(hole) for hole in holes],
             "tags": dict(self._tags.most_common()),
             "tables": dict(self._tables.most_common()),
+            "exclude_paths": self._sections.patterns(),
         }
 
     def _cause_data(self, cause: Cause) -> CauseData:

@@ -8,7 +8,7 @@ from typing import Literal
 from django.contrib.sessions.backends.base import SessionBase
 
 from django_stampede import compat
-from django_stampede.explaining.places import Place, current_place
+from django_stampede.explaining.places import Place, current_place, enclosing_parts
 from django_stampede.pages.explainer import ReadKind
 from django_stampede.pages.privacy.reads import objects_being_memoized
 from django_stampede.tracking.statements import Write, classify
@@ -24,11 +24,13 @@ Stage = Literal["outer", "shared", "holes"]
 
 @dataclass
 class Query:
-    """One statement that a render or a hole ran. Its text may hold secrets, and is not kept."""
+    """One statement that the request ran. Its text may hold secrets, and is not kept."""
 
     place: Place | None
     reads: frozenset[str]
     writes: frozenset[Write]
+    innermost: Place | None  # whether or not it is the project's own
+    parts: frozenset[str]  # of templates, as `enclosing_parts` names them
     is_in_fragment: bool = False  # in one that would be stored
 
 
@@ -38,6 +40,7 @@ class Trace:
     def __init__(self) -> None:
         self.stage: Stage = "outer"
         self.queries: list[Query] = []
+        self.parts: dict[str, str] = {}  # by the line of an event, what its hole would take in
         self.new_sessions: list[SessionBase] = []
         self._places: dict[Event, dict[Place, None]] = {}
         # By id, each lazy object with the events that its evaluation caused.
@@ -64,14 +67,14 @@ class Trace:
 
     def note_query(self, execute: Callable[..., object], sql: object, *rest: object) -> object:
         """An execute wrapper."""
-        if self.stage != "outer":
-            statements = [each for each in classify(str(sql)) if not each.control]
+        if statements := [each for each in classify(str(sql)) if not each.control]:
             reads = frozenset(table for each in statements for table in each.reads)
             writes = frozenset(write for each in statements for write in each.writes)
-            if statements:
-                # The project's own line in a hole is often just the include around it all.
-                place = current_place(prefers_own=self.stage == "shared")
-                self.queries.append(Query(place, reads, writes))
+            # The project's own line in a hole is often just the include around it all.
+            innermost = current_place(prefers_own=False)
+            place = innermost if self.stage == "holes" else current_place()
+            parts = frozenset(enclosing_parts().values())
+            self.queries.append(Query(place, reads, writes, innermost, parts))
         return execute(sql, *rest)
 
     def _note_in_render(self, events: set[Event]) -> None:
@@ -82,6 +85,8 @@ class Trace:
 
     def _add(self, events: set[Event]) -> None:
         if place := current_place():
+            if place.kind == "template" and (line := str(place)) not in self.parts:
+                self.parts[line] = enclosing_parts().get(line, line)
             for event in events:
                 self._places.setdefault(event, {})[place] = None
 

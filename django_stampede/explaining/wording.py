@@ -47,6 +47,10 @@ _SAME_FOR_ALL = (
     "If not, read it only inside {% nocache %}, or in the view's vary_on."
 )
 _SESSION = "It uses the session, so visitors with a session do not get it."
+_LAG = (
+    'Where the change need not show, add {name} to TRACK["IGNORE"], or give the model a '
+    'TRACK["MAX_LAG"].'
+)
 _AS_IT_IS = "Print it as it is, and only in the body, or use it inside {% nocache %}."
 
 # By `detail`, or by a narrower name where one `detail` has several causes.
@@ -198,10 +202,14 @@ WORDINGS = {
         "If only a first render does, as for thumbnails, there is nothing to do.",
         MOVE_WORK,
     ),
-    "outdates-itself": Wording(
-        "A visit writes to a table that the page reads, which outdates it.",
-        'Where the change need not show, add {name} to TRACK["IGNORE"], or give the model a '
-        'TRACK["MAX_LAG"].',
+    "outdates": Wording("A visit writes to {name}, which outdates the pages that read it.", _LAG),
+    "would-outdate": Wording(
+        "A visit writes to {name}. With TRACK, that will outdate the pages that read it.", _LAG
+    ),
+    "future-hole": Wording(
+        "These lines run queries inside, or in the same block as, a part that needs a hole. In a "
+        "hole they will run on each hit.",
+        "Where they give many visitors the same, put {% cache_flexible %} around them.",
     ),
     "untrusted": Wording(
         "This visitor gets the stored page, but only a guest's render or warming stores it.",

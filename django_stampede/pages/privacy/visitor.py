@@ -1,6 +1,6 @@
 """Who is asking, as far as can be told before the view runs."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from django.conf import settings
@@ -26,20 +26,29 @@ class Visitor(NamedTuple):
     has_messages: bool = False  # only with AUTO_HOLES does she get this far
 
 
-def reason_to_bypass(request: HttpRequest) -> str | None:
-    """Why this request can neither get a stored page nor leave one."""
+def reason_to_bypass(request: HttpRequest, known: Container[str] = ()) -> str | None:
+    """Why this request can neither get a stored page nor leave one, other than what is `known`."""
     meta, site = request.META, site_settings()
-    if request.method not in ("GET", "HEAD"):
+    if request.method not in ("GET", "HEAD") and "method" not in known:
         return "method"
-    if "HTTP_AUTHORIZATION" in meta:
+    if "HTTP_AUTHORIZATION" in meta and "authorization" not in known:
         return "authorization"
-    if not meta.keys().isdisjoint(site.bypass_headers):
+    if not meta.keys().isdisjoint(site.bypass_headers) and "bypass-header" not in known:
         return "bypass-header"
-    if site.bypass_cookies and any(name in request.COOKIES for name in site.bypass_cookies):
+    if (
+        site.bypass_cookies
+        and "bypass-cookie" not in known
+        and any(name in request.COOKIES for name in site.bypass_cookies)
+    ):
         return "bypass-cookie"
-    if meta.get("CONTENT_LENGTH") not in (None, "", "0") or "HTTP_TRANSFER_ENCODING" in meta:
+    if (meta.get("CONTENT_LENGTH") not in (None, "", "0") or "HTTP_TRANSFER_ENCODING" in meta) and (
+        "request-body" not in known
+    ):
         return "request-body"
-    if len(request.path) + len(meta.get("QUERY_STRING", "")) > MAX_URL:
+    if (
+        len(request.path) + len(meta.get("QUERY_STRING", "")) > MAX_URL
+        and "url-length" not in known
+    ):
         return "url-length"
     return None
 

@@ -5,8 +5,10 @@ from copy import deepcopy
 
 import pytest
 from django.contrib.auth.models import User
+from django.core.cache import cache
 from django.urls import reverse
 from oscar.core.loading import get_model
+from sorl.thumbnail.models import KVStore
 
 from django_stampede.templatetags.stampede import CacheFlexibleNode
 from tests.sites import explained, recipe
@@ -138,6 +140,52 @@ def test_on_the_stock_shop_explain_cache_names_each_edit_of_the_recipe(
     assert all(f"add {name!r} to" in advice for name in pages["SHARED_ATTRIBUTES"])
 
 
+def test_on_the_stock_shop_it_names_the_fragments_and_the_tables_to_ignore(
+    urls, cold, settings, monkeypatch
+):
+    track = settings.CACHES["default"]["STAMPEDE"]["TRACK"]
+    stock.undo_the_recipe(settings, monkeypatch)
+    history = f"--header=Cookie: oscar_history=[{product('Clay 1').pk}]"
+    found = report(*sample(urls), history)
+
+    (in_holes,) = (cause for cause in found["causes"] if cause["detail"] == "hole")
+    files = {f"templates/{place['at'].rpartition(':')[0]}" for place in in_holes["places"]}
+    # This one runs no query until its hole has to load the category: see the test below.
+    assert set(templates_with_fragments()) - files == {"templates/oscar/catalogue/category.html"}
+
+    KVStore.objects.all().delete()  # so that thumbnails are still to be made
+    cache.clear()
+    found = report(*sample(urls), "--user=editor")
+    written = {c["name"].partition(".")[0] for c in found["causes"] if c["detail"] == "tracking"}
+    assert written == set(track["IGNORE"])
+    # MAX_LAG is left: only an order's POST writes the stock, and no stock page reads the analytics.
+    assert track["MAX_LAG"].keys() == {"partner.StockRecord", "analytics"}
+    assert [table for table in found["tables"] if table.startswith("analytics")] == []
+
+
+def test_it_gives_the_recipes_pattern_for_exclude_paths(urls, cold, settings, monkeypatch):
+    pages = settings.STAMPEDE_PAGES
+    (pattern,) = pages["EXCLUDE_PATHS"]
+    asked = *sample(urls), "/accounts/", "/accounts/login/", "/basket/", "/checkout/", "/dashboard/"
+    warm(sample(urls))
+    settings.STAMPEDE_PAGES = {**pages, "EXCLUDE_PATHS": []}
+    assert report(*asked)["exclude_paths"] == [pattern]
+    # While no page is shared, the basket's is like any other.
+    stock.undo_the_recipe(settings, monkeypatch)
+    assert report(*asked)["exclude_paths"] == [pattern.replace("basket|", "")]
+
+
+def templates_with_fragments():
+    """Oscar's, and so without the recipe's own same_for_guests.html."""
+    names = [
+        name
+        for name, code in recipe.pieces("oscar.md")
+        if re.search(r"cache_flexible|for_guests", code) and name.startswith("templates/oscar/")
+    ]
+    assert len(names) == 5
+    return names
+
+
 def test_it_names_the_queries_in_holes_that_the_recipes_fragments_spare(urls, cold, monkeypatch):
     history = f"--header=Cookie: oscar_history=[{product('Clay 1').pk}]"
     monkeypatch.setattr(CacheFlexibleNode, "render", lambda tag, c: tag.nodelist.render(c))
@@ -145,15 +193,8 @@ def test_it_names_the_queries_in_holes_that_the_recipes_fragments_spare(urls, co
     lines = " ".join(
         line for hole in holes for line in (*hole["queries_by_line"], hole["at"]) if hole["queries"]
     )
-    fragments = [
-        name
-        for name, code in recipe.pieces("oscar.md")
-        if re.search(r"cache_flexible|for_guests", code)
-    ]
-    assert len(fragments) == 6
-    assert [name for name in fragments if f"{name.removeprefix('templates/')}:" not in lines] == [
-        "templates/same_for_guests.html"  # the recipe's own, for the two that include it
-    ]
+    names = (name.removeprefix("templates/") for name in templates_with_fragments())
+    assert [name for name in names if f"{name}:" not in lines] == []
 
 
 def test_after_the_recipe_it_asks_for_no_more(urls, cold):
