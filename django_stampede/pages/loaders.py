@@ -20,7 +20,7 @@ from django_stampede.pages import handler
 from django_stampede.pages.config import site_settings
 from django_stampede.pages.counting import view_of
 from django_stampede.pages.departure import Departure
-from django_stampede.pages.explainer import OnRead
+from django_stampede.pages.explainer import OnRead, current_explainer
 from django_stampede.pages.holes.page import SharedRender, leave_empty
 from django_stampede.pages.privacy.dependence import Dependence
 from django_stampede.pages.privacy.outer import Additions
@@ -154,6 +154,9 @@ class RenderLoader(_PageLoader):
         # The view itself may have made it a preview.
         if preview := await areason_for_preview(visit.handle.executor, visit.request):
             render.reasons.append(preview)
+        # A view that is being explained made this request, and its writes will be rolled back.
+        if current_explainer.get() and not self._is_explained:
+            render.reasons.append("not-stored")
         if render.dependence(Additions()) != Dependence():
             render.keyed = await visit.read_by_vary_on()
         self.departure = Departure(visit, render, self._slot, self.draft_of, self._is_explained)

@@ -10,6 +10,7 @@ from django.http import HttpResponse, HttpResponseRedirect
 from django.utils.cache import patch_vary_headers
 from django.views.decorators.cache import cache_page
 
+from django_stampede import cache_flexible
 from tests.support.explaining import explain, page_view, printed
 from tests.support.site import View, status
 
@@ -137,3 +138,18 @@ def test_a_refusal_by_an_outer_layer_leaves_the_stored_page(site):
     site.get()
     assert explain("--header=X-Odd: 1")["detail"] == "private"
     assert status(site.get()).startswith("hit")
+
+
+@pytest.mark.parametrize("through", ["decorator"])
+def test_a_page_that_the_view_asks_for_itself_is_not_stored(site, rf):
+    @cache_flexible(60, 600)
+    def groups(request):
+        return HttpResponse(Group.objects.count())
+
+    def view(request):
+        Group.objects.create(name="rolled back")
+        return HttpResponse(groups(rf.get("/groups/")).content)
+
+    site.cached(view)
+    explain()
+    assert groups(rf.get("/groups/")).text == "0"

@@ -39,8 +39,8 @@ _KNOWN_AUTHENTICATORS = frozenset(
 )
 # They answer something about this one request, and say nothing about the page.
 _PASSING_STATUSES = frozenset({206, 304, 400, 406, 408, 412, 416, 429})
-# So does a render that turned out to be a preview.
-_PREVIEWS = frozenset({"preview", "bypass-if"})
+# So does a render that turned out to be a preview, or that is part of a dry run.
+_PASSING_REASONS = frozenset({"preview", "bypass-if", "not-stored"})
 _MAYBE_PERSONAL = frozenset(
     {"csrf", "messages", "session", "set-cookie", "write", "request-attribute"}
 )
@@ -153,7 +153,7 @@ class Render:
         reasons = self.reasons_for_all(found, added)
         if self.watch.logged_in_by_view and visitor.user is None and not visitor.has_credentials:
             return Judgement(None, reasons, status)  # by a means that cannot be seen beforehand
-        if not _PREVIEWS.isdisjoint(reasons):
+        if not _PASSING_REASONS.isdisjoint(reasons):
             return Judgement(None, reasons, status)
         audience = self.audience(found)
         if personal := audience.excludes(self.request, visitor):
