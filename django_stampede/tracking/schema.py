@@ -77,4 +77,6 @@ class Schema:
 
 @cache
 def current_schema() -> Schema:
-    return Schema(apps.get_models(include_auto_created=True))
+    models = apps.get_models(include_auto_created=True)
+    # The admin page's model is unmanaged, but it is no view: it only holds permissions.
+    return Schema(model for model in models if model._meta.app_label != "django_stampede")

@@ -11,6 +11,7 @@ from django.core.management import call_command
 from django.test import Client, TestCase, override_settings
 
 from django_stampede.testing import EmptyCacheMixin, assert_cache_status
+from django_stampede.tracking.schema import current_schema
 from testproject.servers import free_port
 
 PAGE = "/admin/django_stampede/cache/"
@@ -140,6 +141,9 @@ class PageTests(EmptyCacheMixin, TestCase):
         assert url in self.client.get("/operations/").text
         page = self.client.get(url)
         assert "Hit rate" in page.text and 'href="/admin/' not in page.text
+
+    def test_tracking_does_not_take_its_model_for_a_view(self):
+        assert current_schema().with_views({"auth_user"}) == {"auth_user"}
 
     def test_commands_that_look_at_every_model(self):
         out = io.StringIO()
