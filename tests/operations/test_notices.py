@@ -1,6 +1,7 @@
 """What an invalidation leaves for builds that call `add_tags` later."""
 
 import pytest
+import redis
 
 from django_stampede import add_tags
 from tests.support.callers import Loader, spawn
@@ -58,3 +59,23 @@ def test_a_build_that_ends_in_the_middle_of_one_is_not_kept(
     has_stepped_in = before_command(monkeypatch, lambda c: ":invalidated:" in str(c), finish)
     cache.invalidate_tags("t")
     assert (has_stepped_in(), cache.inspect("of t").state) == (True, "missing")
+
+
+def test_a_build_that_cannot_read_them_is_not_kept(cache, monkeypatch):
+    def fail():
+        raise redis.ConnectionError
+
+    finish = start_build(cache)
+    cache.invalidate_tags("t")
+    has_failed = before_command(monkeypatch, lambda command: command[0] == "PTTL", fail)
+    assert (finish(), has_failed()) == ("missing", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("topology", ["cluster", "one_endpoint", "twemproxy"])
+def test_they_are_found_whatever_the_tag_is_called(configure, deploy, topology):
+    cache = configure(deploy(topology).config)
+    tags = ["a", "b", "c", "{d}", "e}", "{}", "{f"]
+    builds = [start_build(cache, tag) for tag in (*tags, "other")]
+    cache.invalidate_tags(*tags)
+    assert [finish() for finish in builds] == ["missing"] * len(tags) + ["fresh"]

@@ -10,9 +10,15 @@ def before_command(monkeypatch, matches, step):
     execute, steps = Node.execute, [step]
 
     def stepping_in(node, key, command, resend=True):
-        if steps and any(map(matches, command if type(command) is Pipeline else [command])):
-            steps.pop()()
-        return execute(node, key, command, resend)
+        commands = command if type(command) is Pipeline else [command]
+        if not (steps and any(found := list(map(matches, commands)))):
+            return execute(node, key, command, resend)
+        at = found.index(True)  # a pipeline is not atomic
+        head = execute(node, key, Pipeline(commands[:at])) if at else []
+        steps.pop()()
+        if not at:
+            return execute(node, key, command, resend)
+        return head + execute(node, key, Pipeline(commands[at:]))
 
     monkeypatch.setattr(Node, "execute", stepping_in)
     return lambda: not steps
@@ -22,3 +28,21 @@ def before_a_resent_claim(monkeypatch, step):
     """As after a restart, when the server has learnt the other scripts again."""
     monkeypatch.setattr(CLAIM, "sha", "0" * 40)
     return before_command(monkeypatch, lambda command: command[1] == CLAIM.source, step)
+
+
+def before_reply(monkeypatch, matches, step):
+    """Run `step` once, while the reply to the first command that matches is on its way."""
+    execute, steps = Node.execute, [step]
+
+    def stepping_in(node, key, command, resend=True):
+        reply = execute(node, key, command, resend)
+        if steps and any(map(matches, command if type(command) is Pipeline else [command])):
+            steps.pop()()
+        return reply
+
+    monkeypatch.setattr(Node, "execute", stepping_in)
+    return lambda: not steps
+
+
+def is_claim(command):
+    return command[1] == CLAIM.sha
