@@ -155,7 +155,8 @@ def test_on_the_stock_shop_it_names_the_fragments_and_the_tables_to_ignore(
 
     KVStore.objects.all().delete()  # so that thumbnails are still to be made
     cache.clear()
-    found = report(*sample(urls), "--user=editor")
+    User.objects.create(username="newcomer")  # who has no basket yet
+    found = report(*sample(urls), "--user=newcomer")
     written = {c["name"].partition(".")[0] for c in found["causes"] if c["detail"] == "tracking"}
     assert written == set(track["IGNORE"])
     # MAX_LAG is left: only an order's POST writes the stock, and no stock page reads the analytics.
