@@ -2,6 +2,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 from redis import ConnectionPool, Redis, RedisCluster
@@ -22,6 +23,11 @@ from django_stampede.stores.redis.topology import (
     subscriber,
     with_deadlines,
 )
+
+
+@lru_cache(maxsize=4096)
+def _slot_of(key: str) -> int:
+    return key_slot(key.encode())
 
 
 def pools_of(cluster: RedisCluster) -> list[ConnectionPool]:
@@ -64,7 +70,7 @@ class ClusterTopology(Topology):
 
     def primary(self, key: str) -> Node:
         try:
-            name = self._cluster.nodes_manager.slots_cache[key_slot(key.encode())][0].name
+            name = self._cluster.nodes_manager.slots_cache[_slot_of(key)][0].name
         except (AttributeError, LookupError, TypeError):
             return self._seed
         if (node := self._by_name.get(name)) is None:
@@ -74,7 +80,7 @@ class ClusterTopology(Topology):
         return node
 
     def group(self, key: str) -> Hashable:
-        return key_slot(key.encode())
+        return _slot_of(key)
 
     def primaries(self) -> list[Node]:
         cluster = self._connect()
