@@ -2,7 +2,7 @@ import pytest
 from asgiref.sync import async_to_sync
 
 from django_stampede.signals import cache_event
-from django_stampede.stores.redis.values import LARGE_VALUE, SMALL_VALUE
+from django_stampede.stores.redis.values import LARGE_VALUE
 from tests.support.callers import Loader, never, spawn
 from tests.support.internals import wait_for_followers, wait_for_refreshes
 from tests.support.invalidations import HARD, SOFT
@@ -108,7 +108,7 @@ def test_a_caller_after_an_invalidation_does_not_get_an_earlier_runs_error(cache
 
 
 @pytest.mark.parametrize("timeout", [60, None])
-@pytest.mark.parametrize("size", [10, SMALL_VALUE + 1, LARGE_VALUE + 1])
+@pytest.mark.parametrize("size", [10, LARGE_VALUE + 1])
 def test_setting_the_same_bytes_again_beats_a_refresh_in_flight(cache, size, timeout):
     value = "x" * size
     cache.set("k", value, timeout)

@@ -48,11 +48,10 @@ def test_a_claim_that_loses_leaves_no_pin(configure, server):
     assert 0 < server.ttl(f"{holder.key_prefix}:stampede:tag:t") <= 60
 
 
-@pytest.mark.parametrize("size", [10, 10_000])
-def test_a_set_takes_one_and_wakes_those_who_wait(configure, flavoured, link, monkeypatch, size):
+def test_a_set_takes_one_and_wakes_those_who_wait(configure, flavoured, link, monkeypatch):
     never_recheck(monkeypatch)
     holder, load = configure(params={"LOCATION": link.url}, LEASE=60), Loader(held=True)
-    flavoured(holder).set("connected", value := "x" * size)
+    flavoured(holder).set("connected", value := "x" * 10_000)
     assert link.trips_of(lambda: flavoured(holder).set("free", value)) == 1
     building = spawn(holder.remember, "k", 60, load)
     load.wait_until_running()

@@ -17,7 +17,6 @@ PAGE = "<html><body></body></html>"
 
 
 def sync_view(request):
-    cache.set("large", "x" * 10_000)
     cache.set("a", 1)
     assert (cache.get_many(["a"]), cache.get_or_set("b", lambda: 2)) == ({"a": 1}, 2)
     assert cache.remember("<key>", 60, lambda: 3) == cache.remember("<key>", 60, list)
@@ -25,7 +24,7 @@ def sync_view(request):
 
 
 async def async_view(request):
-    await cache.aset("large", "x" * 10_000)
+    await cache.aset("a", 1)
     await cache.aset_many({"a": 1})
     assert (await cache.aget_many(["a"]), await cache.aincr("a")) == ({"a": 1}, 2)
     assert await cache.aget_or_set("b", lambda: 2) == await cache.aget("b")

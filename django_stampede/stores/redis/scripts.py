@@ -16,6 +16,7 @@ WRITE = Script("prelude", "write")
 # Sent again after it got through, an add() would report its own value as someone else's.
 WRITE_ONCE = Script("prelude", "write", resend=False)
 REVOKE = Script("prelude", "revoke", writes=False)
+WAKE = Script("prelude", "wake", writes=False)
 PROBE = Script("probe", writes=False)
 MARK = Script("mark", writes=False)
 INCREMENT = Script("increment", resend=False)

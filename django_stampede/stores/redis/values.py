@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from redis import exceptions
 
@@ -18,8 +19,7 @@ from django_stampede.stores.redis.local import LocalTier, expiry
 from django_stampede.stores.redis.pools import Command, Pipeline
 from django_stampede.stores.redis.sender import BATCH, Call, checked, ms, seconds
 
-# Passing more bytes than these through Lua costs more than a second command, or a second trip.
-SMALL_VALUE = 1000
+# Passing more bytes than this through Lua costs more than a second round trip.
 LARGE_VALUE = 50_000
 
 
@@ -112,14 +112,14 @@ class RedisValues(RedisLeases):
         self, values: Mapping[str, bytes], ttl: float | None, condition: store.Condition = "always"
     ) -> int:
         script = scripts.WRITE_ONCE if condition == "absent" else scripts.WRITE
-        if len(values) == 1 and ttl and condition == "always":
+        if len(values) == 1 and ttl is not None and condition == "always":
             ((key, value),) = values.items()
-            if len(value) > SMALL_VALUE:
-                command = "SET", key, value, *(() if ttl == math.inf else ("PX", ms(ttl)))
-                if await self._is_one_server():  # elsewhere only a script is sure to find the lease
-                    return await self._revoke_and_set(key, command)
-                if len(value) > LARGE_VALUE:
-                    return await self._revoke_then_set(key, command)
+            px = () if ttl == math.inf else ("PX", ms(ttl))
+            command = ("SET", key, value, *px) if ttl else ("DEL", key)
+            if await self._is_one_server():  # elsewhere only a script is sure to find the lease
+                return await self._revoke_and_send(key, command)
+            if len(value) > LARGE_VALUE:
+                return await self._revoke_then_send(key, command)
         head, written = (self._names.channel, ms(ttl), condition), 0
 
         def call(group: list[str]) -> Call:
@@ -151,19 +151,20 @@ class RedisValues(RedisLeases):
 
     # These two revoke first, or a rebuild that is replacing these same bytes could still commit.
 
-    async def _revoke_and_set(self, key: str, command: Command) -> int:
+    async def _revoke_and_send(self, key: str, command: Command) -> int:
         node, commands = self._topology.primary(key), (("DEL", self._names.lease(key)), command)
         try:
             had_lease, written = replies = await self._send(node, key, Pipeline(commands))
         finally:
             self._servers.forget([key])
-        if had_lease == 1:  # in a pipeline, which does not raise if an ACL forbids the channel
-            await self._send(node, key, Pipeline([("PUBLISH", self._names.channel, key)]))
+        if had_lease == 1:
+            with suppress(exceptions.RedisError):  # waiters also look for themselves
+                await self._run(scripts.WAKE, [key], [self._names.channel], node)
         if isinstance(written, Exception):
             node.failed(key, written)
         return int(checked(replies)[1])
 
-    async def _revoke_then_set(self, key: str, command: Command) -> int:
+    async def _revoke_then_send(self, key: str, command: Command) -> int:
         await self.revoke([key])
         try:
             return int(await self._send(self._topology.primary(key), key, command))
