@@ -60,7 +60,8 @@ class _PinnedPipeline(redis.client.Pipeline):
         compat.send_in_one_piece(lane.connection, ONE_PIECE)
 
     def reset(self) -> None:  # type: ignore[override]
-        pass
+        self.connection = None  # or it would go back to the pool
+        super().reset()  # redis-py 5 also sets a new pipeline up by this
 
 
 class PinnedPool(Pool):
