@@ -178,6 +178,14 @@ class Mirrored:
     async def commit(self, terms: Terms, commits: Sequence[Commit]) -> list[Ending]:
         return await self._write([c.key for c in commits], lambda s: s.commit(terms, commits))
 
+    async def settle_tags(
+        self, tags: Mapping[str, bytes], pinned: Iterable[str], ttl: float
+    ) -> list[bytes | None]:
+        # Race: it travels beside a commit, so it would overtake the removals that go before that.
+        if self._outage.backlog:
+            await self._outage.catch_up(self._server, (), tags)
+        return await self._server.settle_tags(tags, pinned, ttl)
+
     async def write(
         self, values: Mapping[str, bytes], ttl: float | None, condition: store.Condition = "always"
     ) -> int:

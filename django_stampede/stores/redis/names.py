@@ -19,7 +19,7 @@ class Names:
         self.clock = self.tag(CLOCK)
 
     def lease(self, key: str) -> str:
-        return f"{self._leases}{{{_slot_tag(key) if '}' in key else key or _slot_tag(key)}}}{key}"
+        return f"{self._leases}{_in_slot_of(key)}{key}"
 
     def with_leases(self, keys: Iterable[str]) -> list[str]:
         return [name for key in keys for name in (key, self.lease(key))]
@@ -35,7 +35,12 @@ class Names:
         return self._tags + tag
 
     def notice(self, tag: str, soft: bool) -> str:
-        return f"{self.helpers}invalidated:{'soft' if soft else 'hard'}:{tag}"
+        kind = "soft" if soft else "hard"
+        return f"{self.helpers}invalidated:{kind}:{_in_slot_of(self.tag(tag))}{tag}"
+
+
+def _in_slot_of(key: str) -> str:
+    return f"{{{_slot_tag(key) if '}' in key else key or _slot_tag(key)}}}"
 
 
 def _slot_tag(key: str) -> str:
