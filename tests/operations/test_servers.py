@@ -83,11 +83,14 @@ def test_the_manuals_acl_line_denies_nothing(configure, flavoured, start_server,
 
 
 @pytest.mark.parametrize(
-    "rules", ["~* +@read +@write", "~????????:1:* +@all", "~* +@all -hmget", "~* +@all -eval"]
+    "rules", ["~* +@read +@write", "~????????:1:* +@all", "~* +@all -hmget", "~* +@all -eval", "~* +@all -del"]
 )
 def test_an_acl_that_stops_a_write_is_never_ignored(connect, start_server, rules):
     cache = connect(as_user(start_server, rules)[1], IGNORE_EXCEPTIONS=True)
-    for write in (lambda: cache.delete("k"), lambda: cache.set_many({"a": 1, "b": 2})):
+    writes = [lambda: cache.delete_many(["a", "b"]), lambda: cache.set_many({"a": 1, "b": 2})]
+    if "-hmget" not in rules:  # one key needs no script
+        writes.append(lambda: cache.delete("k"))
+    for write in writes:
         with pytest.raises(ImproperlyConfigured, match="The ACL must allow"):
             write()
 
