@@ -133,9 +133,9 @@ def _discard(identity: tuple[int, str]) -> None:
             runtime.tracker.shut_down()
         if runtime.counter:
             runtime.counter.close()
-        runtime.disconnect()
         if runtime.backlog:
             runtime.backlog.close()
+        runtime.disconnect()
 
 
 def _start_afresh(*, setting: str, **kwargs: object) -> None:

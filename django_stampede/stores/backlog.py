@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +11,7 @@ from redis import exceptions
 from django_stampede.core import store
 from django_stampede.core.store import Commit, Ending, Step, Store, Terms
 from django_stampede.runtime.executors import drive
-from django_stampede.runtime.primitives import start_thread
+from django_stampede.runtime.primitives import Event, start_thread
 from django_stampede.stores.outage import OutageMemory
 from django_stampede.stores.redis.breaker import ERRORS
 from django_stampede.stores.redis.store import RedisStore
@@ -47,7 +46,7 @@ class Outage:
         self.backlog: dict[Removal, object] = {}
         self._server: RedisStore = server
         self._lock, self._sending = threading.RLock(), threading.Lock()
-        self._is_closed = False
+        self._closed = Event()
 
     def check(self, keys: Iterable[str], tags: Iterable[str]) -> None:
         self._server.check([*keys, *map(self._server.tag_key, tags)])
@@ -106,7 +105,7 @@ class Outage:
                     del self.backlog[removal]
 
     def close(self) -> None:
-        self._is_closed = True
+        self._closed.set()
 
     def flush(self) -> None:
         drive(self._send_all(self._server))
@@ -115,8 +114,7 @@ class Outage:
 
     def _retry(self) -> None:
         server = self._server
-        while not self._is_closed:
-            time.sleep(RETRY_INTERVAL + len(self.backlog) / CHECKED_PER_SECOND)
+        while not self._closed.block(RETRY_INTERVAL + len(self.backlog) / CHECKED_PER_SECOND):
             with suppress(Exception):
                 drive(self._send_all(server))
                 if server.has_outage:

@@ -83,7 +83,14 @@ def test_the_manuals_acl_line_denies_nothing(configure, flavoured, start_server,
 
 
 @pytest.mark.parametrize(
-    "rules", ["~* +@read +@write", "~????????:1:* +@all", "~* +@all -hmget", "~* +@all -eval", "~* +@all -del"]
+    "rules",
+    [
+        "~* +@read +@write",
+        "~????????:1:* +@all",
+        "~* +@all -hmget",
+        "~* +@all -eval",
+        "~* +@all -del",
+    ],
 )
 def test_an_acl_that_stops_a_write_is_never_ignored(connect, start_server, rules):
     cache = connect(as_user(start_server, rules)[1], IGNORE_EXCEPTIONS=True)
