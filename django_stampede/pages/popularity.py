@@ -18,6 +18,7 @@ MAX_LISTING = 400  # bytes
 _SECRET_PARAMETER = re.compile(
     r"token|secret|signature|password|nonce|(^|[_-])(api)?(key|code|sig|otp|auth)$", re.IGNORECASE
 )
+_EMAIL = re.compile(r"[^/\s@'\"]@[^/\s@.]+\.\w")  # but not a profile at "/@ann.lee/"
 # Long runs with digits that products have and tokens hardly ever: an ISBN, or words around one
 # short number, as in "playstation5" and "iphone15promax".
 _PRODUCT_NAME = re.compile(
@@ -66,6 +67,8 @@ def _listing(address: Address, script_name: str, language: str | None) -> str:
         return ""
     parameters: list[tuple[str, list[str]]] = literal_eval(address.query) if address.query else []
     if any(_SECRET_PARAMETER.search(name) for name, _ in parameters):
+        return ""
+    if _EMAIL.search(f"{address.path} {address.query}"):
         return ""
     if has_token(address._replace(path=_PRODUCT_NAME.sub("", address.path))):
         return ""

@@ -63,11 +63,12 @@ def test_one_time_links_are_not_listed_but_products_are(any_path, listed):
         "/confirm/xk3j9qpz7mw2/", "/confirm/deadbeef1234/", "/confirm/qwrtzp4kjhgf/",
         "/confirm/AbCdEfGhIjKl/", "/confirm/483920174653/", "/playstation5Xy7/",
         "/in/?t=playstation5", "/in/?token=abc", "/in/?api_key=1", "/" + "long/" * 100,
+        "/unsubscribe/ann@example.com/", "/leave/?email=ann%40example.com",
     ]  # fmt: skip
     products = [
         "/catalogue/the-shellcoders-handbook_209/", "/internationalization/", "/playstation5/",
         "/apple-iphone15promax-256gb/", "/isbn/9780321125217/", "/Photographers/",
-        "/search/?keyword=tea&page=2", "/2030/01/31/news/",
+        "/search/?keyword=tea&page=2", "/2030/01/31/news/", "/@ann.lee/",
     ]  # fmt: skip
     for path in (*links, *products):
         any_path.get(path)
