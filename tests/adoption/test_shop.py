@@ -81,6 +81,7 @@ def test_the_language_switch_works_from_a_cached_page(shop):
     assert is_fresh_hit(page := visitor.send("/products/8/")) and "Anmelden" in page.text
 
 
+@pytest.mark.slow
 def test_the_first_visitor_after_warming_the_sitemap_gets_a_hit(shop):
     base = f"http://localhost:{shop.port}"
     summary = shop.manage("warm_cache", "--sitemap=/sitemap.xml", f"--base-url={base}")

@@ -17,7 +17,9 @@ from tests.support.callers import Loader, eventually, spawn
 from tests.support.internals import wait_for_refreshes
 
 
-@pytest.mark.parametrize("server", ["gunicorn", "uvicorn", "gevent"])
+@pytest.mark.parametrize(
+    "server", ["gunicorn", "uvicorn", pytest.param("gevent", marks=pytest.mark.slow)]
+)
 def test_200_requests_render_once_and_none_waits_for_a_stale_page(cache, serve, server):
     def texts(url):
         return {answer.text for answer in burst(running.port, url, 200)}

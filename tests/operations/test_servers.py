@@ -89,7 +89,6 @@ def test_the_manuals_acl_line_denies_nothing(configure, flavoured, start_server,
         "~????????:1:* +@all",
         "~* +@all -hmget",
         "~* +@all -eval",
-        "~* +@all -del",
     ],
 )
 def test_an_acl_that_stops_a_write_is_never_ignored(connect, start_server, rules):

@@ -12,6 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
 
 from django_stampede import warmer
+from django_stampede.warming.report import Report
 from tests.support.callers import Loader, eventually, never, spawn
 from tests.support.internals import wait_for_followers, wait_for_queue
 
@@ -174,10 +175,20 @@ def foreground():
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=["ctrl_c", "sigterm"])
-def test_a_signal_frees_the_leases_and_prints_the_summary(cache, run_command, foreground, sent):
-    hung = Loader(held=True)
+def test_a_signal_frees_the_leases_and_prints_the_summary(
+    cache, run_command, foreground, sent, monkeypatch
+):
+    # A signal can land between a result's arrival and its count, so wait for that.
+    hung, counted, add = Loader(held=True), Loader(), Report.add
+    monkeypatch.setattr(Report, "add", lambda *args: (add(*args), counted()))
     register({"quick": Loader(), "hung": hung, "unreached": never})
-    spawn(lambda: (hung.wait_until_running(), _thread.interrupt_main(sent)))
+    spawn(
+        lambda: (
+            hung.wait_until_running(),
+            counted.wait_until_running(),
+            _thread.interrupt_main(sent),
+        )
+    )
     output, status = run_command("--concurrency=1")
     assert (status, output.startswith("Interrupted. Warmed 1")) == (130, True)
     assert not cache.inspect("hung").rebuilding
