@@ -41,6 +41,8 @@ def test_each_kind_of_event(cache, flavoured, events):
 
 def test_no_event_is_made_for_nobody_and_a_failing_receiver_breaks_nothing(cache, monkeypatch):
     with monkeypatch.context() as patch:
+        # The toolbar and the lab stay connected once another test has loaded them.
+        patch.setattr(cache_event, "receivers", [])
         patch.setattr("django_stampede.signals.CacheEvent", never)
         assert cache.remember("k", 60, lambda: 1) == cache.remember("k", 60, never)
 
