@@ -1,6 +1,5 @@
 """What a callback read while it ran. Every build collects it in the same way."""
 
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,9 +9,9 @@ from django_stampede.core.entry import STALE_PART, Entry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.tags import merge, parse_tags
 from django_stampede.core.tracked import TrackedRun
-from django_stampede.runtime.primitives import restore
+from django_stampede.runtime.primitives import ForkSafeLock, restore
 
-_adding = threading.Lock()
+_adding = ForkSafeLock()
 
 
 class Dependencies:
@@ -64,7 +63,7 @@ def add_tags(*tags: str) -> None:
     """Tag the value, fragment or page that is being built. Outside a build it does nothing."""
     checked = parse_tags(tags)
     if (dependencies := current_dependencies.get()) is not None:
-        with _adding:
+        with _adding.current:
             dependencies.added_tags = parse_tags(dependencies.added_tags + checked)
 
 

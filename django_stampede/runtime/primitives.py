@@ -1,6 +1,7 @@
 """Things to wait on that threads and tasks, on any event loop, can share."""
 
 import asyncio
+import os
 import sys
 import threading
 import time
@@ -10,7 +11,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 V = TypeVar("V")
 
@@ -168,6 +169,23 @@ class Wakeups:
         self.wake(keys)
 
 
+class ForkSafeLock:
+    """For what outlives a fork. The child gets a new lock, as the thread that held it is gone."""
+
+    def __init__(self) -> None:
+        self.current = threading.Lock()
+        _fork_safe_locks.add(self)
+
+
+def _replace_locks() -> None:
+    for lock in _fork_safe_locks:
+        lock.current = threading.Lock()
+
+
+_fork_safe_locks: WeakSet[ForkSafeLock] = WeakSet()
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=_replace_locks)
+
 _bounded_dicts: "WeakValueDictionary[int, BoundedDict[Any]]" = WeakValueDictionary()
 
 
@@ -184,21 +202,21 @@ class BoundedDict(Generic[V]):
     def __init__(self, limit: int = 4096) -> None:
         self._limit = limit
         self._items: OrderedDict[str, V] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self.get = self._items.get
         _bounded_dicts[id(self)] = self
 
     def put(self, key: str, value: V) -> None:
-        with self._lock:
+        with self._lock.current:
             self._items[key] = value
             self._items.move_to_end(key)
             if len(self._items) > self._limit:
                 self._items.popitem(last=False)
 
     def discard(self, key: str) -> None:
-        with self._lock:
+        with self._lock.current:
             self._items.pop(key, None)
 
     def clear(self) -> None:
-        with self._lock:
+        with self._lock.current:
             self._items.clear()

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -9,7 +10,9 @@ import psutil
 import pytest
 from asgiref.sync import async_to_sync
 
-from django_stampede import invalidate_url
+from django_stampede import add_tags, invalidate_url
+from django_stampede.core import dependencies
+from django_stampede.runtime.primitives import BoundedDict
 from testproject.lab.burst import burst, request
 from testproject.servers import ROOT
 from tests.support import postgres
@@ -75,6 +78,52 @@ def test_a_child_forked_in_the_middle_of_things_starts_clean(cache):
     eventually(lambda: cache.get("stale") == 2)
     busy.finish()
     assert (leader.result(), sorted(wait() for wait in exits)) == (7, [70, 71])
+
+
+def forked_during(held, call, work):
+    """The exit status of `work`, in a child forked while a thread's `call` is inside `held`."""
+
+    def or_give_up():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(10)
+        return work()
+
+    inside = spawn(call)
+    held.wait_until_running()
+    wait = fork(or_give_up)
+    held.finish()
+    inside.result()
+    return wait()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_can_add_tags_though_its_parent_was_adding_some(cache, monkeypatch):
+    held, parse = Loader(None, held=True), dependencies.parse_tags
+
+    def parse_slowly(tags):
+        return (tags == ("a", "b") and held()) or parse(tags)
+
+    monkeypatch.setattr(dependencies, "parse_tags", parse_slowly)
+    status = forked_during(
+        held,
+        lambda: cache.remember("parent", 60, lambda: add_tags("a") or add_tags("b")),
+        lambda: cache.remember("child", 60, lambda: add_tags("c") or 7),
+    )
+    assert status == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_can_write_to_a_map_that_its_parent_was_writing_to():
+    held, learned = Loader(1, held=True), BoundedDict()
+
+    class SlowKey(str):
+        def __hash__(self):
+            return held()
+
+    status = forked_during(
+        held, lambda: learned.put(SlowKey(), 1), lambda: learned.put("k", 7) or learned.get("k")
+    )
+    assert status == 7
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,19 @@
 
 import logging
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from weakref import WeakSet
 
 from redis import ConnectionPool, credentials
 
+from django_stampede.runtime.primitives import ForkSafeLock
+
 logger = logging.getLogger("django_stampede")
 _STREAMING = getattr(credentials, "StreamingCredentialProvider", ())  # from redis-py 5.3
 _ARGUMENTS = ("CONNECTION_POOL_KWARGS", "REDIS_CLIENT_KWARGS")
 _relays: dict[int, "Relay"] = {}
-_making = threading.Lock()
+_making = ForkSafeLock()
 
 
 class Relay(credentials.CredentialProvider):
@@ -24,7 +25,7 @@ class Relay(credentials.CredentialProvider):
         self._provider = provider
         self._pools: WeakSet[ConnectionPool] = WeakSet()
         self._sources: list[Callable[[], Iterable[ConnectionPool]]] = []
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         provider.on_next(self._renew)
         provider.on_error(lambda error: logger.error("A Redis token was not renewed: %r", error))
 
@@ -32,7 +33,7 @@ class Relay(credentials.CredentialProvider):
         return self._provider.get_credentials()
 
     def add(self, pool: ConnectionPool) -> None:
-        with self._lock:
+        with self._lock.current:
             self._pools.add(pool)
 
     def add_source(self, pools: Callable[[], Iterable[ConnectionPool]]) -> None:
@@ -41,7 +42,7 @@ class Relay(credentials.CredentialProvider):
 
     def _renew(self, token: Any) -> None:
         self.renewals += 1
-        with self._lock:
+        with self._lock.current:
             pools = list(self._pools)
         for pool in (*pools, *(pool for source in self._sources for pool in source())):
             if pool.pid == os.getpid():  # else its sockets are still the parent's
@@ -63,7 +64,7 @@ def with_relay(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _new_relay(provider: object) -> Relay:
-    with _making:  # a second relay would replace the first as the provider's listener
+    with _making.current:  # a second relay would replace the first as the provider's listener
         return _relays.get(id(provider)) or _relays.setdefault(id(provider), Relay(provider))
 
 
