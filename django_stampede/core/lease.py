@@ -1,7 +1,7 @@
 """The right to rebuild some keys, among all processes: claim it, renew it, commit or release."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from django_stampede.core.baseline import Baseline
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
+from django_stampede.core.ledger import CLOCK
 from django_stampede.core.options import Options
 from django_stampede.core.permits import Permit
 from django_stampede.core.store import (
@@ -72,8 +73,7 @@ class Lease:
         self.seen = seen
         try:
             try:
-                permits = [self.handle.store.permit_key()] if self.permit else []
-                self.handle.check([*seen, *permits], self._options)
+                self.handle.check(self._keys_needed(), self._options)
                 return await self._claim_unless_failing(obey, since or {}, expects_to_win)
             except Exception as error:
                 self.baseline = None
@@ -89,6 +89,16 @@ class Lease:
                 self._held = dict.fromkeys(seen, _Replaced(b"", 0.0))
                 await self.release()
             raise
+
+    def _keys_needed(self) -> Iterator[str]:
+        """One on each server without which the result cannot be stored."""
+        store = self.handle.store
+        yield from self.seen
+        yield from map(store.tag_key, self._options.tags)
+        if self._options.tracked:
+            yield store.tag_key(CLOCK)
+        if self.permit:
+            yield store.permit_key()
 
     async def _claim_unless_failing(
         self, obey: Obey, since: Mapping[str, float], with_baseline: bool

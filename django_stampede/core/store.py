@@ -139,6 +139,9 @@ class Health(Protocol):
     def check(self, keys: Iterable[str]) -> None:
         """Raise at once if the server of any of these keys is known to be down."""
 
+    def tag_key(self, tag: str) -> str:
+        """A key on the server that has this tag."""
+
     def is_unavailable(self, error: BaseException) -> bool:
         """Whether the error is the server's condition, as opposed to a fault of the caller's."""
 

@@ -106,6 +106,9 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
     def check(self, keys: Iterable[str]) -> None:
         pass
 
+    def tag_key(self, tag: str) -> str:
+        return tag
+
     def is_unavailable(self, error: BaseException) -> bool:
         return False
 

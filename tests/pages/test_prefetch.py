@@ -11,6 +11,8 @@ from django.test import Client
 from django_stampede import invalidate_fragment, invalidate_pages
 from django_stampede.core import prefetch
 from django_stampede.pages.fragments import fragment_tag
+from tests.support import topologies
+from tests.support.commands import sent_to_servers_known_down
 from tests.support.site import Site, template
 from tests.support.tracking import name, rename
 from tests.tracking.library.models import Author
@@ -141,3 +143,18 @@ def test_on_several_servers(configure, deploy, topology):
     render = learned(*(fragment(f"f{n}") for n in range(6)))
     invalidate_fragment("f4")
     assert render() == "old" * 4 + "newold"
+
+
+def test_nothing_is_read_ahead_from_a_shard_that_is_down(configure, monkeypatch):
+    with topologies.shards() as shards:
+        cache, (up, down) = configure(shards.config), shards.primaries
+        labels, head = [f"f{n}" for n in range(60)], f"{cache.key_prefix}:stampede:tag:"
+        template(source(*map(fragment, ["other", *labels]))).render({"text": "old"})
+        # A tag on that shard would stop the read by itself.
+        labels = [each for each in labels if up.client().exists(head + fragment_tag(each, ()))]
+        render = learned(*map(fragment, labels))
+        down.kill()
+        sent = sent_to_servers_known_down(monkeypatch)
+        assert "new" in render()
+        assert "new" in render()
+    assert sent == []

@@ -44,5 +44,18 @@ def before_reply(monkeypatch, matches, step):
     return lambda: not steps
 
 
+def sent_to_servers_known_down(monkeypatch):
+    """A list of such commands by sync callers. To a hung server, each would cost a timeout."""
+    execute, sent = Node.execute, []
+
+    def noting(node, key, command, resend=True):
+        if node.breaker.error:
+            sent.append(command)
+        return execute(node, key, command, resend)
+
+    monkeypatch.setattr(Node, "execute", noting)
+    return sent
+
+
 def is_claim(command):
     return command[1] == CLAIM.sha

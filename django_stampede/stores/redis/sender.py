@@ -72,6 +72,11 @@ class Sender:
             for key in keys:
                 self._topology.primary(key).breaker.check()
 
+    def _check_tags(self, tags: Iterable[str]) -> None:
+        """Callers check their keys' servers, but a tag can be on another."""
+        if self._topology.down and not self._topology.only:
+            self.check(map(self._names.tag, tags))
+
     def is_unavailable(self, error: BaseException) -> bool:
         return breaker.is_outage(error) or breaker.is_refusal(error)
 

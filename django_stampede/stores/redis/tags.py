@@ -25,11 +25,13 @@ class RedisTags(Sender):
     """A tag is a key. Each invalidation also leaves a notice, for builds that add the tag late."""
 
     async def pin_tags(self, tags: Sequence[str], ttl: float) -> list[bytes]:
+        self._check_tags(tags)
         return await self._update_tags("pin", ttl, {tag: (new_generation(), 0) for tag in tags})
 
     async def settle_tags(
         self, tags: Mapping[str, bytes], pinned: Iterable[str], ttl: float
     ) -> list[bytes | None]:
+        self._check_tags(tags)
         pins = set(pinned)
         args = {tag: (generation, int(tag in pins)) for tag, generation in tags.items()}
         return [generation or None for generation in await self._update_tags("settle", ttl, args)]

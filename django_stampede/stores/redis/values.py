@@ -62,6 +62,7 @@ class RedisValues(RedisLeases):
                         raise
                     found = await self._mget(node, names)
         else:
+            self._check_tags(tags)
             by_name: dict[str, bytes | None] = {}
             for group in self._by_node(names):
                 by_name.update(zip(group, await self._read_group(group, source), strict=True))
