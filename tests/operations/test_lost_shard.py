@@ -69,7 +69,9 @@ def test_the_memory_keeps_a_cold_key_whose_tags_shard_is_down(configure, shards)
 
 
 @pytest.mark.parametrize("is_warm", [True, False])
-def test_the_ledgers_shard_is_not_waited_for_again(configure, shards, monkeypatch, transactional_db, is_warm):
+def test_the_ledgers_shard_is_not_waited_for_again(
+    configure, shards, monkeypatch, transactional_db, is_warm
+):
     cache = configure(shards.config, TRACK={}, ON_OUTAGE="memory")
     Author.objects.create(name="Al")
     (ledgers,) = (shard for shard in shards.primaries if shard.client().dbsize())
