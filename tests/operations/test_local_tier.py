@@ -1,4 +1,5 @@
 import os
+import threading
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from tests.support.internals import (
     is_filling_local_tier,
     local_bytes,
     local_tier,
+    local_tier_lock,
 )
 from tests.support.proxy import Proxy
 from tests.support.site import Site, is_hit, template
@@ -131,6 +133,17 @@ def test_a_lost_connection_empties_it_until_tracking_is_back(connect, own, caplo
         other.set(cache.make_key("k"), value)
         assert cache.remember("k", 60, never) == value
     assert caplog.text.count("LOCAL is off") == 1
+
+
+def test_a_discarded_cache_does_not_warn_of_its_lost_connection(connect, own, settings, caplog):
+    before = set(threading.enumerate())
+    cache = connect()
+    (thread,) = (t for t in set(threading.enumerate()) - before if t.name == "stampede-tracking")
+    with local_tier_lock(cache):
+        own.kill()
+        settings.CACHES = {"default": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
+    thread.join(10)
+    assert (thread.is_alive(), "LOCAL is off" in caplog.text) == (False, False)
 
 
 def test_a_connection_that_falls_silent_is_given_up(connect, own, monkeypatch):

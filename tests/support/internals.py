@@ -135,6 +135,10 @@ def local_tier(cache):
     return only
 
 
+def local_tier_lock(cache):
+    return local_tier(cache)._lock
+
+
 def deafen_local_tier(cache, monkeypatch):
     monkeypatch.setattr(local_tier(cache), "_handle", lambda payload: None)
 

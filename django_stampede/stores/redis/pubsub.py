@@ -76,7 +76,7 @@ class Subscription:
                 self._listen(client.connection)
             except Exception as error:
                 failure = error
-            self._lost(failure)
+            self._lost(None if self._stopped.is_set else failure)  # once stopped, it is no news
             if client is not None:
                 with suppress(Exception):
                     client.connection.disconnect()
