@@ -21,10 +21,12 @@ from tests.support.site import is_hit, status
 unseen = threading.local()
 
 
-def varies_by_device(site, gate=None):
+def varies_by_device(site, gate=None, at_gate=None):
     """The view learns the device in a way that cannot be watched. Only the Vary tells."""
 
     def after(request, response):
+        if at_gate is not None:
+            at_gate.append(request)
         assert gate is None or gate.wait(PATIENCE)
         patch_vary_headers(response, ["X-Device"])
 
@@ -72,12 +74,13 @@ def test_nobody_gets_the_first_page_before_its_response_has_left(site, cache):
 
 @pytest.mark.parametrize("leaves", [True, False])
 def test_another_process_waits_for_it_too_but_not_for_ever(site, cache, monkeypatch, leaves):
-    page = varies_by_device(site, gate := threading.Event())
+    varies_by_device(site, gate := threading.Event(), at_gate := [])
     first = spawn(site.get, x_device="a")
     eventually(lambda: cache.keys("stampede.page.*"))
     looks = as_another_process(monkeypatch, patience=PATIENCE if leaves else 0)
     other = spawn(site.get, x_device="a")
-    eventually(lambda: len(looks) > 1 if leaves else page.runs == 2)
+    # The first page's correction would fence off a second one that is still being rendered.
+    eventually(lambda: len(looks) > 1 if leaves else len(at_gate) == 2)
     gate.set()
     assert status(other.result()) == f"fwd=uri-miss; {'collapsed' if leaves else 'stored'}"
     assert first.result().content == b"a"
