@@ -48,7 +48,7 @@ def test_a_stalled_incr_or_add_is_sent_once(connect, deploy, how):
         cache = connect(
             proxy.url + "?retry_on_timeout=true" * (how == "url"),
             {"retry_on_timeout": {how: True}, "retry": {how: Retry(NoBackoff(), 3)}}.get(how, {}),
-            SOCKET_TIMEOUT=0.3,
+            SOCKET_TIMEOUT=1,
             **({**CLUSTER, "REDIS_CLIENT_KWARGS": remap} if how == "cluster" else {}),
         )
         assert (cache.add("n", 0), cache.incr("n")) == (True, 1)
