@@ -3,15 +3,18 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.resources import files
 
 import pytest
 import redis
 from django.core.exceptions import ImproperlyConfigured
 
+from django_stampede.stats.summary import summarize
 from django_stampede.stores.redis import scripts, store  # noqa: F401 (it imports every script)
 from testproject.servers import free_port, wait_until_listening
 from tests.support.callers import Loader, eventually, spawn
+from tests.support.counting import counter_of
 from tests.support.exercise import exercise
 from tests.support.scripting import revoke_by_lease
 from tests.support.topologies import config_for
@@ -47,21 +50,25 @@ def url(request):
 
 
 @pytest.mark.slow
-def test_every_script_runs(configure, url):
-    cache, client = (
-        configure(config_for(url), LEASE=1, MAX_CONCURRENT_REBUILDS=4, TRACK={}),
-        redis.from_url(url),
-    )
+def test_every_script_runs(configure, url, caplog):
+    cache = configure(config_for(url), LEASE=1, MAX_CONCURRENT_REBUILDS=4, TRACK={}, STATS=True)
+    client = redis.from_url(url)
     exercise(cache)
     with pytest.raises(KeyError):
         cache.remember("failing", 60, Loader(KeyError("boom")), error_ttl=5)
     assert "boom" in cache.inspect("failing").last_error
-    load = Loader(held=True)
-    leader = spawn(cache.remember, "slow", 60, load)
-    eventually(lambda: client.script_exists(SCRIPTS["RENEW"].sha)[0])
-    revoke_by_lease(cache, "slow")
-    load.finish()
-    assert (leader.result(), cache.get("slow")) == ("new", None)
+    for revoke in (partial(revoke_by_lease, cache), cache.delete):
+        load = Loader(held=True)
+        # Not a plain value, whose fingerprint needs redis.sha1hex, which fakeredis lacks.
+        leader = spawn(cache.flexible, "slow", (60, 600), load)
+        load.wait_until_running()
+        eventually(lambda: client.script_exists(SCRIPTS["RENEW"].sha)[0])
+        revoke("slow")
+        load.finish()
+        assert (leader.result(), cache.get("slow")) == ("new", None)
+    counter_of(cache).count("pages", "hit", "view")
+    assert summarize().by_kind["pages"].hit == 1
+    assert "Could not store" not in caplog.text
     assert [name for name, s in SCRIPTS.items() if not client.script_exists(s.sha)[0]] == []
 
 
