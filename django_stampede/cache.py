@@ -39,6 +39,7 @@ from django_stampede.stores.redis.topology import (
     GivenClient,
     LocationTopology,
     Topology,
+    create_sentinel_pools_once,
     with_own_pools,
 )
 from django_stampede.stores.redis.transport import AsyncTransport, Transport
@@ -77,6 +78,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
             options["CONNECTION_POOL_KWARGS"] = {**pool_defaults, **given}
         params = {**self._params, "OPTIONS": options}
         client = self._inherited.client_class(self._server, params, self)
+        create_sentinel_pools_once(client)
         is_relayed = relay_in(options.get("CONNECTION_POOL_KWARGS", {}))
         if is_relayed and not isinstance(client, ClusterClient):
             for url in compat.client_state(client).urls:

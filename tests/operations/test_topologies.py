@@ -1,12 +1,15 @@
 """Replicas, failovers and slot migrations."""
 
 import itertools
+import threading
 import time
 from contextlib import contextmanager, suppress
 
 import pytest
 import redis
+from django.core.cache import caches
 from django_redis import get_redis_connection
+from django_redis.pool import SentinelConnectionFactory
 from redis.crc import key_slot
 
 from tests.support import topologies
@@ -109,6 +112,25 @@ def test_once_a_connection_finds_the_new_primary_all_writes_go_there(configure, 
         for n in range(10):
             cache.set(f"after{n}", n)
         assert len(new.keys("*after*")) == 10
+
+
+def test_threads_that_start_together_share_one_sentinel_pool(configure, monkeypatch):
+    """It is the one that is watched for news of a failover."""
+    create, overlap = SentinelConnectionFactory.get_connection_pool, threading.Barrier(2)
+
+    def create_together(factory, params):
+        with suppress(threading.BrokenBarrierError):
+            overlap.wait(0.3)
+        return create(factory, params)
+
+    def pool_of_a_new_thread():
+        return caches.create_connection("default").client.get_client().connection_pool
+
+    with topologies.sentinel() as servers:
+        configure(servers.config)
+        monkeypatch.setattr(SentinelConnectionFactory, "get_connection_pool", create_together)
+        one, another = results(together(2, pool_of_a_new_thread))
+    assert one is another
 
 
 def starts_failover(watcher):

@@ -10,9 +10,11 @@ from urllib.parse import urlsplit
 import redis
 import redis.asyncio
 from django_redis.client import DefaultClient
+from django_redis.pool import SentinelConnectionFactory
 from redis.sentinel import SentinelConnectionPool
 
 from django_stampede import compat
+from django_stampede.runtime.primitives import ForkSafeLock
 from django_stampede.signals import Emitter
 from django_stampede.stores.redis.breaker import Breaker
 from django_stampede.stores.redis.connections import Limits, Node
@@ -36,6 +38,7 @@ from django_stampede.stores.redis.pools import (
 SOCKET_TIMEOUT = 5.0
 CONNECTIONS = 50
 POOL_TIMEOUT = 20.0
+_creating_pool = ForkSafeLock()
 
 
 def with_deadlines(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,6 +60,22 @@ def private_factory(factory_class: type, options: Mapping[str, Any]) -> Any:
     factory = factory_class(dict(options))
     compat.stop_sharing_pools(factory)
     return factory
+
+
+def create_sentinel_pools_once(client: Any) -> None:
+    """Race: django-redis lets two threads each create a URL's pool, and keeps the later one.
+
+    `SentinelPool` would then watch the other, and miss the news of a failover.
+    """
+    factory = getattr(client, "connection_factory", None)
+    if isinstance(factory, SentinelConnectionFactory):
+        get_or_create = factory.get_or_create_connection_pool
+
+        def one_at_a_time(params: dict[str, Any]) -> Any:
+            with _creating_pool.current:  # creating a pool opens no connection
+                return get_or_create(params)
+
+        factory.get_or_create_connection_pool = one_at_a_time
 
 
 def with_own_pools(client: Any) -> Any:
