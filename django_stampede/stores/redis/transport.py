@@ -6,12 +6,14 @@ import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import redis.asyncio
 from redis import exceptions
 
 from django_stampede.compat import is_short_lived
+from django_stampede.runtime.loop_timer import LoopTimer
 from django_stampede.runtime.primitives import Event, FairSemaphore, clock
 from django_stampede.stores.redis.breaker import ERRORS
 from django_stampede.stores.redis.connections import Node, queue_for
@@ -121,6 +123,7 @@ class _AsyncLanes:
         self._node = node
         self._pool = pool
         self._timeout = pool.connection_kwargs["socket_timeout"]
+        self._shortest_step = min(self._timeout, pool.connection_kwargs["socket_connect_timeout"])
         self._permits = FairSemaphore(node.limits.connections)
         self._idle: list[Any] = []
 
@@ -159,6 +162,16 @@ class _AsyncLanes:
         return await self._use(await self._open(), command)
 
     async def _open(self) -> Any:
+        # redis-py's timers run on while the loop is blocked. If ours is far behind, that was why.
+        with LoopTimer(self._shortest_step / 2) as timer:
+            try:
+                return await self._connect()
+            except exceptions.TimeoutError:
+                if timer.expired:
+                    raise
+        return await self._connect()
+
+    async def _connect(self) -> Any:
         lane = redis.asyncio.Redis(connection_pool=self._pool)
         lane.connection = connection = self._pool.make_connection()
         try:
@@ -172,11 +185,12 @@ class _AsyncLanes:
 
     async def _use(self, lane: Any, command: Command) -> Any:
         try:
-            async with asyncio.timeout(self._timeout):
-                if type(command) is Pipeline:
-                    reply = await _pipelined(lane, command)
-                else:
-                    reply = await lane.execute_command(*command)
+            async with asyncio.timeout(None) as deadline:
+                with LoopTimer(self._timeout, partial(deadline.reschedule, 0)):
+                    if type(command) is Pipeline:
+                        reply = await _pipelined(lane, command)
+                    else:
+                        reply = await lane.execute_command(*command)
         except BaseException as error:
             if keeps_connection(error):
                 self._idle.append(lane)
