@@ -1,5 +1,6 @@
 import contextvars
 import copy
+import gc
 import json
 import uuid
 from contextlib import ExitStack
@@ -18,6 +19,19 @@ from tests.support.round_trips import Link
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # A full garbage collection stops every thread, a test's proxy too, for longer than many
+    # tests' timeouts and leases. So those run only between tests.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 2**31 - 1)
+
+
+def pytest_runtest_setup():
+    if gc.get_count()[2] > 50:
+        gc.collect()
 
 
 def pytest_runtest_protocol(item, nextitem):

@@ -6,7 +6,7 @@ import redis
 
 from django_stampede import invalidate_url
 from django_stampede.stores.redis import leases, scripts
-from tests.support.callers import Loader, eventually, never, results, spawn, together
+from tests.support.callers import PATIENCE, Loader, eventually, never, results, spawn, together
 from tests.support.internals import forbid_commands, wait_for_followers, wait_for_holder
 from tests.support.proxy import Proxy
 from tests.support.site import Site, is_hit, template
@@ -22,8 +22,8 @@ def own(start_server):
 
 @pytest.fixture
 def configure(configure, own, flavoured):
-    def on_own_server(url=own.url, **kwargs):
-        return flavoured(configure(config_for(url, SOCKET_TIMEOUT=0.5), **kwargs))
+    def on_own_server(url=own.url, timeout=0.5, **kwargs):
+        return flavoured(configure(config_for(url, SOCKET_TIMEOUT=timeout), **kwargs))
 
     return on_own_server
 
@@ -168,7 +168,7 @@ def test_pages_and_fragments_are_served(cache, own, settings, flavour, through):
 @pytest.mark.parametrize("script", [leases.CLAIM, leases.COMMIT, scripts.LOCK])
 def test_a_reply_cut_in_the_middle_is_asked_for_again(configure, own, script, events):
     with Proxy(own.port) as proxy:
-        cache, load = configure(proxy.url), Loader()
+        cache, load = configure(proxy.url, PATIENCE), Loader()
         cache.remember("scripts", 60, lambda: cache.lock("loaded", 1).get())
         proxy.cut_replies, proxy.cut_after = 1, script.sha.encode()
         assert cache.remember("k", 60, load, wait=0) == cache.get("k") == "new"
@@ -179,7 +179,7 @@ def test_a_reply_cut_in_the_middle_is_asked_for_again(configure, own, script, ev
 
 def test_an_increment_whose_reply_was_cut_is_not_repeated(configure, own):
     with Proxy(own.port) as proxy:
-        cache = configure(proxy.url)
+        cache = configure(proxy.url, PATIENCE)
         cache.incr("n", ignore_key_check=True)
         proxy.cut_replies, proxy.cut_after = 1, scripts.INCREMENT.sha.encode()
         with pytest.raises(DOWN):
