@@ -4,7 +4,6 @@ import re
 from copy import deepcopy
 
 from django.shortcuts import render
-from django.template import engines
 
 from tests.support.site import View
 
@@ -23,7 +22,6 @@ def install(settings, *layers, processors=()):
     ]
     engine["OPTIONS"]["context_processors"] += processors
     settings.TEMPLATES = [engine, *settings.TEMPLATES[1:]]
-    engines.all()  # or threads that start together would each make their own
 
 
 def page_from(site, source, context=None, others=None, **options):

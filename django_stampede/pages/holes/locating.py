@@ -1,5 +1,6 @@
 """Finding a tag again, with the `{% block %}`s around it, in this process's own templates."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from django.template.base import NodeList
 from django.template.loader_tags import BLOCK_CONTEXT_KEY, BlockContext, BlockNode, ExtendsNode
 
 from django_stampede.keying import digest
+from django_stampede.pages.holes.duplicates import is_same_engine, is_same_origin
 from django_stampede.pages.holes.stored import Inheritance, Outdated, Source
 
 _DIGEST, _BLOCKS = "stampede.digest", "stampede.blocks"
@@ -37,9 +39,10 @@ NO_BLOCKS = Blocks()
 
 
 def engine_alias(engine: Engine) -> str:
-    for backend in engines.all():
-        if getattr(backend, "engine", None) is engine:
-            return str(backend.name)
+    for matches in (operator.is_, is_same_engine):
+        for backend in engines.all():
+            if matches(engine, getattr(backend, "engine", None)):
+                return str(backend.name)
     raise Outdated("its engine is not in TEMPLATES")
 
 
@@ -53,15 +56,17 @@ def engine_named(alias: str) -> Engine:
 def _all_named(engine: Engine, name: str) -> Iterator[Template]:
     """There are several where one overrides another."""
     skip: list[Origin] = []
-    while True:
-        try:
-            template, origin = engine.find_template(name, skip=skip)
-        except TemplateDoesNotExist:
-            return
-        if origin in skip:  # a loader that ignores `skip`
-            return
-        skip.append(origin)
-        yield template
+    # Not `find_template`: loaders that replace these would cache a wrong answer for our `skip`.
+    for loader in engine.template_loaders:
+        while True:
+            try:
+                template = loader.get_template(name, skip=skip)
+            except TemplateDoesNotExist:
+                break
+            if template.origin in skip:  # a loader that ignores `skip`
+                break
+            skip.append(template.origin)
+            yield template
 
 
 def _memo(template: Any, key: str, compute: Callable[[], Any]) -> Any:
@@ -78,7 +83,7 @@ def source_of(template: Template) -> Source:
 def template_from(engine: Engine, origin: Origin) -> Template:
     if isinstance(origin.template_name, str):
         for template in _all_named(engine, origin.template_name):
-            if template.origin == origin:
+            if is_same_origin(template.origin, origin):
                 return template
     raise Outdated("no loader has its template")
 
@@ -111,9 +116,10 @@ def inheritance_of(engine: Engine, context: Context) -> Inheritance | None:
     whole, entered = _versions(chain).blocks, {}
     for name in whole.keys() | live.blocks.keys():
         left = [node.origin for node in live.blocks.get(name, ())]
-        if left != [node.origin for node in whole[name][: len(left)]]:
+        found = [node.origin for node in whole[name]]
+        if len(left) > len(found) or not all(map(is_same_origin, left, found)):
             raise Outdated("it extends a template that no loader has")
-        if count := len(whole[name]) - len(left):
+        if count := len(found) - len(left):
             entered[name] = count
     return Inheritance([source_of(template) for template in chain], entered, current)
 
