@@ -96,6 +96,7 @@ def test_a_running_refresh_ends_with_its_test_and_a_queued_one_never_starts(conf
             for key, callback in {"a": refresh, "b": lambda: ran.append("queued")}.items():
                 cache.put(key, 0, (0, 60))
                 cache.flexible(key, (60, 600), callback)
+            assert started.wait(PATIENCE)  # or the first would be dropped as queued too
         return list(ran)
 
     ending = spawn(a_test)
