@@ -105,6 +105,12 @@ def start_server():
         yield lambda *config, **kwargs: stack.enter_context(RedisServer(*config, **kwargs))
 
 
+@pytest.fixture
+def own(start_server):
+    """One such server, with the usual settings."""
+    return start_server()
+
+
 @pytest.fixture(scope="session")
 def loop():
     with running_loop() as loop:

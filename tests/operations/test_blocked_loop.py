@@ -13,11 +13,6 @@ TIMEOUT = 0.5
 
 
 @pytest.fixture
-def own(start_server):
-    return start_server()
-
-
-@pytest.fixture
 def cache(configure, own):
     return configure(config_for(own.url, SOCKET_TIMEOUT=TIMEOUT), ON_OUTAGE="raise")
 

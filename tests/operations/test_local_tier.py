@@ -19,11 +19,6 @@ from tests.support.topologies import config_for
 
 
 @pytest.fixture
-def own(start_server):
-    return start_server()
-
-
-@pytest.fixture
 def connect(configure, own, flavoured):
     def connect(url=own.url, **local):
         cache = flavoured(configure(config_for(url), LOCAL=local))

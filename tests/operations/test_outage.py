@@ -16,11 +16,6 @@ DOWN = (redis.ConnectionError, redis.TimeoutError)
 
 
 @pytest.fixture
-def own(start_server):
-    return start_server()
-
-
-@pytest.fixture
 def configure(configure, own, flavoured):
     def on_own_server(url=own.url, timeout=0.5, **kwargs):
         return flavoured(configure(config_for(url, SOCKET_TIMEOUT=timeout), **kwargs))
