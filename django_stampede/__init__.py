@@ -12,7 +12,8 @@ from django_stampede.exceptions import (
     WaitTimeout,
 )
 from django_stampede.functions import memoize
-from django_stampede.pages.holes.calls import aon_each_visit, on_each_visit
+from django_stampede.holes.calls import aon_each_visit, on_each_visit
+from django_stampede.ops.warm.registry import warmer
 from django_stampede.pages.invalidation import (
     ainvalidate_fragment,
     ainvalidate_pages,
@@ -22,7 +23,6 @@ from django_stampede.pages.invalidation import (
     invalidate_url,
 )
 from django_stampede.tracking.api import atables_changed, depends_on, tables_changed, untracked
-from django_stampede.warming.registry import warmer
 
 __all__ = [
     "EntryInfo",

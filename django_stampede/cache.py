@@ -17,7 +17,7 @@ from django_redis.serializers.pickle import PickleSerializer
 from django_redis.util import CacheKey
 from redis import Redis, RedisCluster, exceptions
 
-from django_stampede import compat, conf
+from django_stampede import conf
 from django_stampede.backends.aliases import StampedeBackend
 from django_stampede.backends.commands import Commands
 from django_stampede.backends.delegated import DelegatedCommands, is_stock
@@ -25,6 +25,7 @@ from django_stampede.cluster import ClusterClient
 from django_stampede.core.codec import Codec
 from django_stampede.core.entry import MAGIC, Entry
 from django_stampede.core.handle import Handle, Storage, Stores
+from django_stampede.hooks import private
 from django_stampede.runtime.primitives import Wakeups
 from django_stampede.signals import Emitter
 from django_stampede.stores.redis import breaker
@@ -56,7 +57,7 @@ _is_stock = cache(is_stock)
 class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
     def __init__(self, server: Any, params: dict[str, Any]) -> None:
         RedisCache.__init__(self, server, params)
-        self._inherited = compat.backend_state(self)
+        self._inherited = private.backend_state(self)
         self._stock = _is_stock(self._inherited.client_class)
         self.scan_batch = getattr(django_settings, "DJANGO_REDIS_SCAN_ITERSIZE", self.scan_batch)
         self._writes_to_replicas = not params.get("OPTIONS", {}).get("REPLICA_READ_ONLY", True)
@@ -81,7 +82,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         create_sentinel_pools_once(client)
         is_relayed = relay_in(options.get("CONNECTION_POOL_KWARGS", {}))
         if is_relayed and not isinstance(client, ClusterClient):
-            for url in compat.client_state(client).urls:
+            for url in private.client_state(client).urls:
                 keep_authenticated(client.connection_factory.connect(url))
         return client
 
@@ -103,7 +104,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         if settings.local:
             tracked = "" if self._has_own_keys() else self.key_prefix
             servers.keep_local_copies(settings.local, tracked)
-        _, _, serializer, compressor = compat.client_state(client)
+        _, _, serializer, compressor = private.client_state(client)
         plain_pickle = (
             type(serializer) is PickleSerializer
             and type(compressor) is IdentityCompressor

@@ -10,19 +10,20 @@ from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest, HttpResponseBase
 
-from django_stampede import compat, conf
+from django_stampede import conf
 from django_stampede.core.lifetimes import Seconds, Ttl, parse_lifetime
 from django_stampede.core.options import UNSET, JitterArg, Unset, parse_max_lag
 from django_stampede.core.tags import Tags, parse_tags
+from django_stampede.hooks import private
 from django_stampede.keying import Unkeyable, dotted_name, spell
 from django_stampede.pages.config import Policy
 from django_stampede.pages.flags import DECORATED, EXEMPT, HANDLED, WATCHED
 from django_stampede.pages.outcome import Bypassed
-from django_stampede.pages.privacy.rules import authenticators_of, has_unknown_authenticator
 from django_stampede.pages.replay import template_response_hooks
 from django_stampede.pages.serve import respond, serve
 from django_stampede.pages.visit import Render, ViewCall
 from django_stampede.runtime.executors import drive
+from django_stampede.visitor.rules import authenticators_of, has_unknown_authenticator
 
 View = TypeVar("View", bound=Callable[..., Any])
 Args = tuple[object, ...]
@@ -108,7 +109,7 @@ def cache_exempt(view: View) -> View:
     async def handle(
         request: object, render: Render, is_async: bool, args: Args, kwargs: Kwargs
     ) -> HttpResponseBase:
-        request = compat.unwrap_drf_request(request)
+        request = private.unwrap_drf_request(request)
         if not isinstance(request, HttpRequest):
             raise _misplaced(view, request)
         setattr(request, EXEMPT, True)
@@ -190,7 +191,7 @@ async def _rendered(request: HttpRequest, render: Render, is_async: bool) -> Any
 
 
 def _misplaced(view: Any, first_argument: object) -> ImproperlyConfigured:
-    if compat.unwrap_drf_request(first_argument) is not first_argument:
+    if private.unwrap_drf_request(first_argument) is not first_argument:
         advice = "DRF has not finished the response at that point"
     else:
         advice = f"its first argument is a {type(first_argument).__name__}, not a request"

@@ -10,11 +10,11 @@ from django_stampede.pages.counting import count_bypass
 from django_stampede.pages.flags import DECORATED, STATUS
 from django_stampede.pages.outcome import Bypassed
 from django_stampede.pages.pausing import PAUSED, interrupt, pause, resume
-from django_stampede.pages.privacy.rules import authenticators_of, has_unknown_authenticator
 from django_stampede.pages.serve import serve
 from django_stampede.pages.visit import ViewCall
 from django_stampede.runtime.executors import drive
 from django_stampede.runtime.shield import Shield
+from django_stampede.visitor.rules import authenticators_of, has_unknown_authenticator
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]

@@ -1,11 +1,11 @@
 from functools import partial
 
 from django_stampede.backends.base import Backend
+from django_stampede.backends.locks import AsyncLock, Lock
+from django_stampede.backends.locks.base import Waiting
 from django_stampede.backends.signatures import Client, Version
 from django_stampede.core.handle import Handle
 from django_stampede.core.lifetimes import Ttl
-from django_stampede.locks import AsyncLock, Lock
-from django_stampede.locks.base import Waiting
 
 
 class LockMethods(Backend):

@@ -7,7 +7,7 @@ from debug_toolbar.panels import Panel
 from django.http import HttpRequest, HttpResponseBase
 from django.template.loader import render_to_string
 
-from django_stampede.explaining.panel import Asked, asked_by, panel_context
+from django_stampede.ops.explain.panel import Asked, asked_by, panel_context
 from django_stampede.pages import status
 from django_stampede.signals import CacheEvent, cache_event
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from django.core.management.base import OutputWrapper
 
-from django_stampede import compat
+from django_stampede.hooks import private
 
 
 def write(out: OutputWrapper, text: str) -> None:
@@ -17,4 +17,4 @@ def write(out: OutputWrapper, text: str) -> None:
     except BrokenPipeError:
         # Python flushes once more as it exits.
         with open(os.devnull, "w") as nowhere, suppress(OSError):
-            os.dup2(nowhere.fileno(), compat.raw_stream(out).fileno())
+            os.dup2(nowhere.fileno(), private.raw_stream(out).fileno())

@@ -19,16 +19,16 @@ from django_stampede.core.loaders import Draft
 from django_stampede.core.lookup import Missing, lookup
 from django_stampede.core.options import Options
 from django_stampede.pages import handler
-from django_stampede.pages.privacy import outer
-from django_stampede.pages.privacy.inputs import InputWatch
-from django_stampede.pages.privacy.outer import Additions, Handover
-from django_stampede.pages.privacy.reads import Reads
-from django_stampede.pages.privacy.rules import Judgement, Render
 from django_stampede.pages.record import ATTRIBUTE, Page, Record, from_stored, to_stored
 from django_stampede.pages.variants import Slot
 from django_stampede.pages.visit import Visit
 from django_stampede.runtime.executors import Executor
 from django_stampede.runtime.primitives import Event, clock
+from django_stampede.visitor import outer
+from django_stampede.visitor.inputs import InputWatch
+from django_stampede.visitor.outer import Additions, Handover
+from django_stampede.visitor.reads import Reads
+from django_stampede.visitor.rules import Judgement, Render
 
 logger = logging.getLogger("django_stampede")
 # Another process's page that has been pending for this long is taken for abandoned.

@@ -6,10 +6,10 @@ from django.utils import timezone
 from django.utils.cache import patch_cache_control, patch_vary_headers
 
 from django_stampede.pages.config import DEFAULT_BYPASS_HEADERS, header_name, site_settings
-from django_stampede.pages.privacy.attributes import LAZY, describe
-from django_stampede.pages.privacy.dependence import is_shared
 from django_stampede.pages.record import ATTRIBUTE, Page
 from django_stampede.pages.visit import Visit
+from django_stampede.visitor.attributes import LAZY, describe
+from django_stampede.visitor.dependence import is_shared
 
 
 def allow_caching(visit: Visit, page: Page, response: HttpResponseBase) -> None:

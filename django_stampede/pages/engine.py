@@ -9,12 +9,12 @@ from django_stampede.core.lookup import Hit, Missing, Stale, lookup
 from django_stampede.core.rebuild import rebuild
 from django_stampede.core.refresh import refresh, wants_refresh
 from django_stampede.exceptions import RebuildFailed, WaitTimeout
+from django_stampede.holes.filling import Filling
+from django_stampede.holes.page import filling_for
+from django_stampede.holes.stored import Outdated
 from django_stampede.pages import variants
 from django_stampede.pages.departure import replace_entry, wait_until_left
 from django_stampede.pages.freshness import own_lifetime
-from django_stampede.pages.holes.filling import Filling
-from django_stampede.pages.holes.page import filling_for
-from django_stampede.pages.holes.stored import Outdated
 from django_stampede.pages.loaders import (
     PageFailed,
     RenderLoader,
@@ -24,7 +24,6 @@ from django_stampede.pages.loaders import (
     may_replay,
 )
 from django_stampede.pages.outcome import Awaited, Bypassed, Outcome, Refused, Rendered, Served
-from django_stampede.pages.privacy.visitor import has_session_key
 from django_stampede.pages.record import (
     FOUND_CLEAN,
     HitForMiss,
@@ -35,6 +34,7 @@ from django_stampede.pages.record import (
 )
 from django_stampede.pages.variants import Slot
 from django_stampede.pages.visit import Visit
+from django_stampede.visitor.visitor import has_session_key
 
 # A slot may hold another variant, which says where to look next.
 MAX_SLOTS_TRIED = 5

@@ -9,7 +9,7 @@ from django.http import HttpRequest
 if TYPE_CHECKING:
     from django_stampede.core.handle import Handle
     from django_stampede.core.loaders import Loader
-    from django_stampede.pages.holes.fragment import Fragment
+    from django_stampede.holes.fragment import Fragment
     from django_stampede.pages.outcome import Outcome
     from django_stampede.pages.visit import Visit
 

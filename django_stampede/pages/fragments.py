@@ -14,11 +14,11 @@ from django_stampede.core.lookup import Fresh, Hit, Stale, lookup, serve_hit
 from django_stampede.core.options import Options
 from django_stampede.core.rebuild import rebuild
 from django_stampede.core.refresh import refresh
+from django_stampede.holes.fragment import Fragment, output_of, record
+from django_stampede.holes.stored import Outdated
 from django_stampede.keying import digest, spell
 from django_stampede.pages.config import site_settings
 from django_stampede.pages.explainer import current_explainer
-from django_stampede.pages.holes.fragment import Fragment, output_of, record
-from django_stampede.pages.holes.stored import Outdated
 from django_stampede.pages.keys import locale
 from django_stampede.pages.loaders import HIT_FOR_MISS_LIFETIME
 from django_stampede.pages.prefetching import reader_for

@@ -9,7 +9,7 @@ from urllib.parse import unquote, unquote_plus, urlsplit
 from django.http import HttpRequest, QueryDict
 from django.utils import timezone, translation
 
-from django_stampede import compat
+from django_stampede.hooks import private
 from django_stampede.keying import digest, spell
 from django_stampede.pages.config import Locale, Policy, default_locale, site_settings
 from django_stampede.pages.languages import paths_in_all_languages
@@ -96,9 +96,9 @@ def tags_for_url(url: str) -> list[str]:
 
 def locale() -> Locale:
     language, zone = default_locale()
-    if compat.has_activated_language():
+    if private.has_activated_language():
         language = translation.get_language()
-    if compat.has_activated_zone():
+    if private.has_activated_zone():
         zone = str(timezone.get_current_timezone())
     return language, zone
 

@@ -16,17 +16,12 @@ from django_stampede.core.lifetimes import Lifetime
 from django_stampede.core.loaders import Declined, Draft, Loader
 from django_stampede.core.options import Options
 from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED
+from django_stampede.holes.page import SharedRender, leave_empty
 from django_stampede.pages import handler
 from django_stampede.pages.config import site_settings
 from django_stampede.pages.counting import view_of
 from django_stampede.pages.departure import Departure
 from django_stampede.pages.explainer import OnRead, current_explainer
-from django_stampede.pages.holes.page import SharedRender, leave_empty
-from django_stampede.pages.privacy.dependence import Dependence
-from django_stampede.pages.privacy.outer import Additions
-from django_stampede.pages.privacy.previews import areason_for_preview
-from django_stampede.pages.privacy.rules import Judgement, Render
-from django_stampede.pages.privacy.watch import Watch
 from django_stampede.pages.record import (
     FOUND_CLEAN,
     HitForMiss,
@@ -43,6 +38,11 @@ from django_stampede.pages.visit import Visit
 from django_stampede.runtime import scheduler
 from django_stampede.runtime.executors import Executor, LeftRunning
 from django_stampede.runtime.primitives import BoundedDict
+from django_stampede.visitor.dependence import Dependence
+from django_stampede.visitor.outer import Additions
+from django_stampede.visitor.previews import areason_for_preview
+from django_stampede.visitor.rules import Judgement, Render
+from django_stampede.visitor.watch import Watch
 
 # It is always stale: one visitor at a time tries to replace it, and the rest render at once.
 HIT_FOR_MISS_LIFETIME = Lifetime(0, 10)

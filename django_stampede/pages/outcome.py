@@ -8,7 +8,7 @@ from django.http import HttpResponseBase
 
 from django_stampede.core.entry import Entry
 from django_stampede.core.lookup import Hit, Stale
-from django_stampede.pages.holes.filling import Filling
+from django_stampede.holes.filling import Filling
 from django_stampede.pages.record import Page
 
 if TYPE_CHECKING:

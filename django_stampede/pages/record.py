@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from django.http import HttpRequest, HttpResponse
 
-from django_stampede.pages.privacy.headers import value_of
-from django_stampede.pages.privacy.reads import EVERY
-from django_stampede.pages.privacy.visitor import Visitor, telling_cookies
+from django_stampede.visitor.headers import value_of
+from django_stampede.visitor.reads import EVERY
+from django_stampede.visitor.visitor import Visitor, telling_cookies
 
 # Format 2 adds three fields. A record that needs none of them is written as format 1, which the
 # workers of 0.1 can share. To them, any other is a miss.

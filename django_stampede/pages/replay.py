@@ -20,20 +20,20 @@ from django.urls import set_script_prefix
 from django.utils import translation
 from django.utils.module_loading import import_string
 
-from django_stampede import compat
 from django_stampede.core.build import Build, enclosing_builds
 from django_stampede.core.counter import is_traffic
 from django_stampede.core.dependencies import Dependencies
 from django_stampede.core.handle import Handle
 from django_stampede.core.options import UNSET, JitterArg
+from django_stampede.hooks import private
 from django_stampede.pages.config import meta_name, site_settings
 from django_stampede.pages.flags import REPLAY
 from django_stampede.pages.keys import Address, public_path, without_ignored
 from django_stampede.pages.outcome import Outcome
-from django_stampede.pages.privacy.rules import Judgement
 from django_stampede.pages.record import ATTRIBUTE
 from django_stampede.pages.scope import scope_like
 from django_stampede.runtime.primitives import start_thread
+from django_stampede.visitor.rules import Judgement
 
 # Not loopback, which INTERNAL_IPS and allowlists tend to trust.
 NOBODY = "0.0.0.0"
@@ -83,7 +83,7 @@ def template_response_hooks() -> list[Callable[..., Any]]:
     hook = "process_template_response"
     if not any(hasattr(import_string(path), hook) for path in settings.MIDDLEWARE):
         return []
-    return compat.template_response_hooks(_handler())
+    return private.template_response_hooks(_handler())
 
 
 def _reload(**kwargs: object) -> None:
@@ -177,7 +177,7 @@ def replay(
             return read(response)
         finally:
             # Not response.close(): its request_finished would close the thread's connections.
-            for close in compat.resource_closers(response):
+            for close in private.resource_closers(response):
                 close()
 
     return contextvars.Context().run(send)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from django.http.request import HttpHeaders
 
-from django_stampede.pages.privacy.reads import EVERY
+from django_stampede.visitor.reads import EVERY
 
 # These say nothing of the visitor.
 _COPIED = (

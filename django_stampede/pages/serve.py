@@ -10,19 +10,19 @@ from django_stampede.backends.aliases import get_cache_unless_dummy
 from django_stampede.core.build import REFUSAL
 from django_stampede.core.lookup import serve_hit
 from django_stampede.core.uncached import NoPermit, run_under_cap
+from django_stampede.holes.page import check_uncached, fill, leave_empty
+from django_stampede.holes.stored import Outdated
 from django_stampede.pages import downstream, status
 from django_stampede.pages.config import Policy, site_settings
 from django_stampede.pages.counting import count_bypass, count_page
 from django_stampede.pages.engine import outcome_of, withdraw
 from django_stampede.pages.explainer import current_explainer
 from django_stampede.pages.flags import REPLAY, STATUS
-from django_stampede.pages.holes.page import check_uncached, fill, leave_empty
-from django_stampede.pages.holes.stored import Outdated
 from django_stampede.pages.loaders import render_for_refill
 from django_stampede.pages.outcome import Awaited, Bypassed, Outcome, Refused, Rendered, Served
-from django_stampede.pages.privacy.visitor import reason_to_bypass
 from django_stampede.pages.replay import Refill, Warming
 from django_stampede.pages.visit import Render, ViewCall, Visit, prepare
+from django_stampede.visitor.visitor import reason_to_bypass
 
 _WITHOUT_A_PAGE = Bypassed, Refused
 

@@ -10,7 +10,7 @@ from django.conf import settings
 from django.template import Context, TemplateDoesNotExist, TemplateSyntaxError
 from django.template.base import Lexer, NodeList, Token, TokenType
 
-from django_stampede import compat
+from django_stampede.hooks import private
 
 _DEPTH = 3
 _VALUES_LOOKED_AT = 100
@@ -57,7 +57,7 @@ class FragmentRender:
         changed += (name for name in names if self._is_used(name, self._following))
         if blocks:
             self.passed_out = "a django-sekizai block"
-        elif any(marker in text for marker in compat.COMPONENT_MARKERS):
+        elif any(marker in text for marker in private.COMPONENT_MARKERS):
             self.passed_out = "a component"
         elif changed:
             self.passed_out = f"the variable {changed[0]!r}"

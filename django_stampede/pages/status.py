@@ -4,9 +4,9 @@ from django.http import HttpRequest, HttpResponseBase
 from django.utils.cache import get_conditional_response
 from django.utils.http import parse_http_date_safe
 
-from django_stampede import compat
+from django_stampede.hooks import private
 from django_stampede.pages.flags import STATUS
-from django_stampede.pages.privacy.watch import CONDITIONS
+from django_stampede.visitor.watch import CONDITIONS
 
 HEADER = "Cache-Status"
 CACHE_NAME = "stampede"
@@ -31,7 +31,7 @@ def conditional(request: HttpRequest, response: HttpResponseBase) -> HttpRespons
     answer = get_conditional_response(request, etag, modified, response)  # type: ignore[arg-type]
     if answer is None or answer is response:
         return response
-    compat.resource_closers(answer).extend(compat.resource_closers(response))
+    private.resource_closers(answer).extend(private.resource_closers(response))
     if answer.status_code == 304:
         _keep_policies(response, answer)
     return answer
@@ -40,7 +40,7 @@ def conditional(request: HttpRequest, response: HttpResponseBase) -> HttpRespons
 def _keep_policies(page: HttpResponseBase, answer: HttpResponseBase) -> None:
     """A 304's headers replace those that the browser has kept, so they must be the page's."""
     own = vars(page)
-    vars(answer).update({name: own[name] for name in compat.RESPONSE_ATTRIBUTES if name in own})
+    vars(answer).update({name: own[name] for name in private.RESPONSE_ATTRIBUTES if name in own})
     for name, value in page.items():
         if not name.lower().startswith("content-") or "security-policy" in name.lower():
             answer.headers.setdefault(name, value)

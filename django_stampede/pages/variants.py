@@ -12,11 +12,11 @@ from django.http import HttpRequest
 
 from django_stampede.keying import digest
 from django_stampede.pages.config import meta_name
-from django_stampede.pages.privacy.attributes import describe
-from django_stampede.pages.privacy.headers import value_of
-from django_stampede.pages.privacy.reads import AttributeRead
 from django_stampede.pages.record import ATTRIBUTE, Page
 from django_stampede.runtime.primitives import BoundedDict
+from django_stampede.visitor.attributes import describe
+from django_stampede.visitor.headers import value_of
+from django_stampede.visitor.reads import AttributeRead
 
 MAX_VARIANTS_WITHOUT_HIT = 32
 COUNT_VARIANTS_FOR = 600

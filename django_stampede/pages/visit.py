@@ -17,13 +17,13 @@ from django_stampede.pages.config import Policy, site_settings
 from django_stampede.pages.flags import REPLAY, RESOLVED
 from django_stampede.pages.options import flexible_options
 from django_stampede.pages.outcome import Bypassed
-from django_stampede.pages.privacy.inputs import InputWatch
-from django_stampede.pages.privacy.previews import areason_for_preview, may_be_preview
-from django_stampede.pages.privacy.reads import Reads
-from django_stampede.pages.privacy.visitor import Visitor, has_pending_messages, identify
 from django_stampede.pages.replay import Refill, Warming, warming_jitter
 from django_stampede.runtime.executors import AsyncExecutor
 from django_stampede.runtime.shield import Shield
+from django_stampede.visitor.inputs import InputWatch
+from django_stampede.visitor.previews import areason_for_preview, may_be_preview
+from django_stampede.visitor.reads import Reads
+from django_stampede.visitor.visitor import Visitor, has_pending_messages, identify
 
 Render = Callable[[], Awaitable[HttpResponseBase]]
 

@@ -12,8 +12,8 @@ from django.db import connections
 from django.urls import get_script_prefix, get_urlconf, set_script_prefix, set_urlconf
 from django.utils import timezone, translation
 
-from django_stampede import compat
 from django_stampede.conf import Settings
+from django_stampede.hooks import private
 from django_stampede.runtime.executors import (
     Callback,
     Executor,
@@ -27,7 +27,7 @@ from django_stampede.runtime.primitives import Event, start_thread
 
 # asgiref's variables hold the caller's executors and database connections, and ours what the
 # caller is in the middle of. None of that is true of the worker.
-_NOT_CARRIED = (*compat.ASGIREF_VARIABLES, "stampede.")
+_NOT_CARRIED = (*private.ASGIREF_VARIABLES, "stampede.")
 T = TypeVar("T")
 _LOOP_CHECK_INTERVAL = 0.1
 _CHECKS_BEFORE_GIVING_UP = 5
@@ -153,7 +153,7 @@ class WorkerExecutor(Executor):
         context = contextvars.copy_context()
 
         async def run() -> object:
-            compat.restore_context(context)  # asgiref's locals are tied to a thread until this
+            private.restore_context(context)  # asgiref's locals are tied to a thread until this
             return await start()
 
         steps = run()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
 
-from django_stampede import compat
+from django_stampede.hooks import private
 from django_stampede.runtime.primitives import Event, Wait, block
 from django_stampede.runtime.shield import Shield
 
@@ -136,12 +136,12 @@ class AsyncExecutor(Executor):
         return running.result()
 
     def needs_thread(self) -> NeedsThread:
-        loop, is_its_sync_thread = asyncio.get_running_loop(), compat.sync_thread_test()
+        loop, is_its_sync_thread = asyncio.get_running_loop(), private.sync_thread_test()
         return lambda: running_loop() is loop or is_its_sync_thread()
 
     def loop(self) -> asyncio.AbstractEventLoop | None:
         loop = asyncio.get_running_loop()
-        return None if compat.is_short_lived(loop) else loop
+        return None if private.is_short_lived(loop) else loop
 
 
 def _close_unawaited(run: Future[object]) -> None:

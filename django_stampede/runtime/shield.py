@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from asgiref.sync import sync_to_async
 from django.db import connections
 
-from django_stampede import compat
+from django_stampede.hooks import private
 
 T = TypeVar("T")
 _orphans: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly
@@ -54,7 +54,7 @@ class Shield:
                 task.cancel()
                 await asyncio.wait([task])
             raise
-        compat.restore_context(context)  # as if the steps had run in this task
+        private.restore_context(context)  # as if the steps had run in this task
         return task.result()
 
     async def _run(self, steps: Coroutine[Any, Any, T]) -> T:

@@ -8,21 +8,22 @@ from django.http import HttpRequest
 from django.template.base import FilterExpression, NodeList, Parser, Token, token_kwargs
 from django.utils.safestring import SafeString
 
-from django_stampede import compat, conf
+from django_stampede import conf
 from django_stampede.backends.aliases import get_cache_unless_dummy
 from django_stampede.core.lifetimes import parse_lifetime
 from django_stampede.core.options import UNSET
 from django_stampede.core.tags import parse_tags
+from django_stampede.holes.node import parse_nocache
+from django_stampede.holes.scope import request_of
+from django_stampede.hooks import private
 from django_stampede.pages.fragments import IsPersonal, Render, fragment_tag, serve_fragment
 from django_stampede.pages.handler import current_request
-from django_stampede.pages.holes.node import parse_nocache
-from django_stampede.pages.holes.scope import request_of
 from django_stampede.pages.options import flexible_options
-from django_stampede.pages.privacy import advice, secrets
-from django_stampede.pages.privacy.previews import reason_for_preview
-from django_stampede.pages.privacy.reads import template_line
 from django_stampede.pages.side_effects import FragmentRender
 from django_stampede.runtime.executors import drive
+from django_stampede.visitor import advice, secrets
+from django_stampede.visitor.previews import reason_for_preview
+from django_stampede.visitor.reads import template_line
 
 register = template.Library()
 register.tag("nocache", parse_nocache)
@@ -63,7 +64,7 @@ class CacheFlexibleNode(template.Node):
         }
         backend, request = get_cache_unless_dummy(options.get("using")), _request_of(context)
         is_preview = request is not None and reason_for_preview(request)
-        is_search = "django_components" in sys.modules and compat.COMPONENT_FILL_SEARCH in context
+        is_search = "django_components" in sys.modules and private.COMPONENT_FILL_SEARCH in context
         if backend is None or is_preview or is_search:
             return self.nodelist.render(context)
         handle = backend.handle()

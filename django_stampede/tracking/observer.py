@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_stampede import compat
+from django_stampede.hooks import private
 from django_stampede.runtime.primitives import clock
 from django_stampede.tracking.reads import open_reads
 from django_stampede.tracking.statements import UNKNOWN, Control, Statement, Write, classify
@@ -119,7 +119,7 @@ class Observer:
     def _is_in_test_case(self) -> bool:
         """A TestCase never commits, and all of it sees its writes. So they count at once."""
         blocks = self._connection.atomic_blocks
-        return bool(blocks) and compat.is_test_case_block(blocks[0])
+        return bool(blocks) and private.is_test_case_block(blocks[0])
 
     def _undo(self, writes: frozenset[Write]) -> None:
         if self._transaction.was_reported:

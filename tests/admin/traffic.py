@@ -9,7 +9,7 @@ from django.core.management import call_command
 from django.test import Client
 from freezegun import freeze_time
 
-from django_stampede.stats.summary import summarize
+from django_stampede.ops.stats.summary import summarize
 
 
 def main():

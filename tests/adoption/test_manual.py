@@ -14,8 +14,8 @@ import django_stampede
 from django_stampede import checks, conf, signals
 from django_stampede.management.commands import cache_stats
 from django_stampede.management.commands.warm_cache import Command
+from django_stampede.ops.warm import sources
 from django_stampede.pages.config import SiteSettings
-from django_stampede.warming import sources
 from testproject.run import Shop
 from testproject.servers import ROOT
 from tests.adoption.examples import RUNNERS, blocks

@@ -15,7 +15,7 @@ from django.utils.functional import SimpleLazyObject
 from django.views.decorators.cache import never_cache
 
 from django_stampede import cache_exempt, cache_flexible
-from django_stampede.explaining.wording import WORDINGS
+from django_stampede.ops.explain.wording import WORDINGS
 from testproject.servers import ROOT
 from tests.support.explaining import causes, explain, line_of, page_view
 from tests.support.site import is_hit, status

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-from django_stampede.stats.summary import summarize
+from django_stampede.ops.stats.summary import summarize
 from testproject.servers import ROOT, web_server
 from tests.support.callers import eventually, results, spawn
 

@@ -10,12 +10,12 @@ from django.test import RequestFactory
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from django_stampede import compat
-from django_stampede.pages.holes.csrf import token_for
+from django_stampede.holes.csrf import token_for
+from django_stampede.hooks import private
 
 
 def request_with(secret):
-    return RequestFactory().get("/", **{compat.CSRF_SECRET: secret})
+    return RequestFactory().get("/", **{private.CSRF_SECRET: secret})
 
 
 def is_accepted(token, secret):
@@ -38,7 +38,7 @@ def test_django_accepts_a_token_with_its_own_secret_only(secret):
 def test_the_request_is_left_as_django_leaves_it():
     token_for(ours := request_with("s" * 32))
     get_token(theirs := request_with("s" * 32))
-    for name in (compat.CSRF_SECRET, compat.CSRF_USED):
+    for name in (private.CSRF_SECRET, private.CSRF_USED):
         assert ours.META[name] == theirs.META[name]
     assert ours.META.keys() == theirs.META.keys()
 

@@ -11,7 +11,8 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.template.loader import render_to_string
 
-from django_stampede import compat, invalidate_url
+from django_stampede import invalidate_url
+from django_stampede.hooks import private
 from django_stampede.testing import capture_refreshes
 from tests.support.callers import results, together
 from tests.support.holes import TOKENS, install
@@ -147,7 +148,7 @@ class Person:
             return False
         assert TOKENS.sub("token", response.text) == TOKENS.sub("token", expected.text)
         for token in TOKENS.findall(response.text):
-            assert compat.unmask_csrf_token(token) == response.cookies["csrftoken"].value
+            assert private.unmask_csrf_token(token) == response.cookies["csrftoken"].value
         return is_hit(response)
 
 

@@ -10,7 +10,7 @@ import pytest
 import redis
 from django.core.exceptions import ImproperlyConfigured
 
-from django_stampede.stats.summary import summarize
+from django_stampede.ops.stats.summary import summarize
 from django_stampede.stores.redis import scripts, store  # noqa: F401 (it imports every script)
 from testproject.servers import free_port, wait_until_listening
 from tests.support.callers import Loader, eventually, spawn

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import soak
+from testproject import soak
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.http import HttpResponse
 
-from django_stampede.stats.summary import TableStats, summarize
+from django_stampede.ops.stats.summary import TableStats, summarize
 from tests.support.callers import never
 from tests.support.counting import counter_of
 from tests.support.site import Site

@@ -7,7 +7,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from django_stampede import cache_exempt, cache_flexible
 from django_stampede.contrib import opentelemetry
-from django_stampede.stats.summary import Counts, summarize
+from django_stampede.ops.stats.summary import Counts, summarize
 from tests.support.internals import wait_for_refreshes
 from tests.support.site import status
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from django_stampede.stats.summary import Counts, summarize
+from django_stampede.ops.stats.summary import Counts, summarize
 from tests.support.callers import Loader, never, spawn
 from tests.support.internals import wait_for_followers, wait_for_refreshes
 from tests.support.site import template

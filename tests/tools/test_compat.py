@@ -1,4 +1,4 @@
-"""A canary for each private name in compat.py. Each makes the dependency itself set the name."""
+"""A canary for each private name in private.py. Each makes the dependency itself set the name."""
 
 import ast
 import asyncio
@@ -40,7 +40,7 @@ from django_redis.compressors.identity import IdentityCompressor
 from django_redis.pool import ConnectionFactory
 from rest_framework.request import Request
 
-from django_stampede import compat
+from django_stampede.hooks import private
 from testproject.servers import ROOT
 
 
@@ -52,7 +52,7 @@ def test_no_other_module_touches_a_private_name():
     trees = {
         path.name: ast.parse(path.read_text())
         for path in (ROOT / "django_stampede").rglob("*.py")
-        if path.name != "compat.py"
+        if path.name != "private.py"
     }
     # Documented despite the underscore: Django's model API, and NamedTuple's.
     public = {
@@ -81,14 +81,14 @@ def test_no_other_module_touches_a_private_name():
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
     }
     found = {(file, name) for file, node in nodes if isinstance(name := is_foreign(node), str)}
-    private = {(f, n) for f, n in found if n.startswith("_") and not n.startswith("__")}
-    assert {(file, name) for file, name in private if name not in public} == set()
+    hidden = {(f, n) for f, n in found if n.startswith("_") and not n.startswith("__")}
+    assert {(file, name) for file, name in hidden if name not in public} == set()
 
 
 def test_restore_context():
     variable, context = contextvars.ContextVar("canary"), contextvars.Context()
     context.run(variable.set, 7)
-    compat.restore_context(context)
+    private.restore_context(context)
     assert variable.get() == 7
 
 
@@ -100,12 +100,12 @@ def test_asgirefs_variables():
 
     local = Local()
     names = [variable.name for variable in contextvars.Context().run(asyncio.run, request())]
-    assert names and all(name.startswith(compat.ASGIREF_VARIABLES) for name in names)
+    assert names and all(name.startswith(private.ASGIREF_VARIABLES) for name in names)
 
 
 def test_short_lived_loops():
     async def ask():
-        return compat.is_short_lived(asyncio.get_running_loop())
+        return private.is_short_lived(asyncio.get_running_loop())
 
     assert (async_to_sync(ask)(), asyncio.run(ask())) == (True, False)
 
@@ -113,7 +113,7 @@ def test_short_lived_loops():
 @pytest.mark.parametrize("under", ["asyncio.run", "async_to_sync", "a request"])
 def test_the_sync_thread(under):
     async def ask():
-        test = compat.sync_thread_test()
+        test = private.sync_thread_test()
         await sync_to_async(int)()  # a pool lists its thread only once that has started
         return await sync_to_async(test)(), await asyncio.to_thread(test)
 
@@ -131,14 +131,14 @@ def test_the_sync_thread(under):
 
 def test_csrf(rf):
     token = get_token(request := rf.get("/"))
-    assert request.META[compat.CSRF_USED]
-    assert compat.unmask_csrf_token(token) == request.META[compat.CSRF_SECRET]
+    assert request.META[private.CSRF_USED]
+    assert private.unmask_csrf_token(token) == request.META[private.CSRF_SECRET]
 
 
 def test_django_csps_nonce_and_overrides(rf):
     def with_nonce(request):
-        assert compat.used_nonce(request) == ""
-        assert str(request.csp_nonce) == compat.used_nonce(request)
+        assert private.used_nonce(request) == ""
+        assert str(request.csp_nonce) == private.used_nonce(request)
         return HttpResponse()
 
     CSPMiddleware(with_nonce)(rf.get("/"))
@@ -148,7 +148,7 @@ def test_django_csps_nonce_and_overrides(rf):
         for decorator in (django_csp.csp, django_csp.csp_update, django_csp.csp_replace):
             decorated = decorator({"img-src": ["x"]}, REPORT_ONLY=report_only)(decorated)
     added = vars(decorated(rf.get("/"))).keys() - vars(HttpResponse()).keys()
-    assert len(added) == 9 and added <= set(compat.RESPONSE_ATTRIBUTES)
+    assert len(added) == 9 and added <= set(private.RESPONSE_ATTRIBUTES)
 
 
 @pytest.mark.skipif(django.VERSION < (6, 0), reason="Django has had CSP since 6.0")
@@ -157,38 +157,38 @@ def test_djangos_nonce_and_overrides(rf):
     from django.views.decorators.csp import csp_override, csp_report_only_override
 
     ContentSecurityPolicyMiddleware(view)(request := rf.get("/"))
-    assert compat.used_nonce(request) == ""
-    assert str(get_nonce(request)) == compat.used_nonce(request)
+    assert private.used_nonce(request) == ""
+    assert str(get_nonce(request)) == private.used_nonce(request)
     response = csp_override({})(csp_report_only_override({})(view))(request)
     added = vars(response).keys() - vars(HttpResponse()).keys()
-    assert len(added) == 2 and added <= set(compat.RESPONSE_ATTRIBUTES)
+    assert len(added) == 2 and added <= set(private.RESPONSE_ATTRIBUTES)
 
 
 def test_messages(rf):
     request = rf.get("/")
     request.session = {}
     MessageMiddleware(view).process_request(request)
-    assert not compat.has_queued_messages(storage := compat.message_storage(request))
+    assert not private.has_queued_messages(storage := private.message_storage(request))
     messages.info(request, "Saved")
-    assert compat.has_queued_messages(storage)
+    assert private.has_queued_messages(storage)
 
 
 def test_the_lazy_user(rf):
     request = rf.get("/")
     request.session = {}
     AuthenticationMiddleware(view).process_request(request)
-    assert compat.is_unevaluated(request.user)
-    assert compat.module_that_loads(request.user) == AuthenticationMiddleware.__module__
-    assert request.user.is_anonymous and not compat.is_unevaluated(request.user)
+    assert private.is_unevaluated(request.user)
+    assert private.module_that_loads(request.user) == AuthenticationMiddleware.__module__
+    assert request.user.is_anonymous and not private.is_unevaluated(request.user)
 
 
 def test_an_evaluated_lazy_object():
     lazy = SimpleLazyObject(lambda: 7)
-    assert lazy == 7 and type(compat.unwrap_lazy(lazy)) is int
+    assert lazy == 7 and type(private.unwrap_lazy(lazy)) is int
 
 
 def test_the_current_frame():
-    assert compat.current_frame(0).f_code.co_name == "test_the_current_frame"
+    assert private.current_frame(0).f_code.co_name == "test_the_current_frame"
 
 
 def test_what_django_keeps_on_a_request(rf):
@@ -197,27 +197,29 @@ def test_what_django_keeps_on_a_request(rf):
     AuthenticationMiddleware(view).process_request(request)
     MessageMiddleware(view).process_request(request)
     assert request.user.is_anonymous
-    private = {name for name in vars(request).keys() - dir(type(request)) if name.startswith("_")}
-    assert private <= {*compat.REQUEST_ATTRIBUTES, *compat.COVERED_ATTRIBUTES}
+    hidden = {name for name in vars(request).keys() - dir(type(request)) if name.startswith("_")}
+    assert hidden <= {*private.REQUEST_ATTRIBUTES, *private.COVERED_ATTRIBUTES}
 
 
 def test_django_components_markers():
     # Read, not imported: tests/support/real_fragments.py runs it in a process of its own.
     (folder,) = importlib.util.find_spec("django_components").submodule_search_locations
     source = "".join(path.read_text() for path in Path(folder).glob("*.py"))
-    assert all(name in source for name in (*compat.COMPONENT_MARKERS, compat.COMPONENT_FILL_SEARCH))
+    assert all(
+        name in source for name in (*private.COMPONENT_MARKERS, private.COMPONENT_FILL_SEARCH)
+    )
 
 
 def test_drfs_request(rf):
-    assert compat.unwrap_drf_request(Request(request := rf.get("/"))) is request
+    assert private.unwrap_drf_request(Request(request := rf.get("/"))) is request
 
 
 def test_responses():
-    assert [compat.own_reason_phrase(HttpResponse(reason=r)) for r in (None, "Yes")] == [
+    assert [private.own_reason_phrase(HttpResponse(reason=r)) for r in (None, "Yes")] == [
         None,
         "Yes",
     ]
-    assert compat.resource_closers(FileResponse(file := io.BytesIO())) == [file.close]
+    assert private.resource_closers(FileResponse(file := io.BytesIO())) == [file.close]
 
 
 class Hooked(MiddlewareMixin):
@@ -228,35 +230,35 @@ class Hooked(MiddlewareMixin):
 def test_template_response_hooks(settings):
     settings.MIDDLEWARE = [f"{__name__}.Hooked"]
     (handler := BaseHandler()).load_middleware()
-    assert [hook(None, None) for hook in compat.template_response_hooks(handler)] == ["hooked"]
+    assert [hook(None, None) for hook in private.template_response_hooks(handler)] == ["hooked"]
 
 
 def test_a_commands_stream():
-    assert compat.raw_stream(OutputWrapper(stream := io.StringIO())) is stream
+    assert private.raw_stream(OutputWrapper(stream := io.StringIO())) is stream
 
 
 def test_django_redis(deployment):
     url, options = deployment.primaries[0].url, {"IGNORE_EXCEPTIONS": True}
     backend = RedisCache(url, {"OPTIONS": options})
-    assert compat.backend_state(backend) == (DefaultClient, True, False)
-    urls, given, serializer, compressor = compat.client_state(backend.client)
+    assert private.backend_state(backend) == (DefaultClient, True, False)
+    urls, given, serializer, compressor = private.client_state(backend.client)
     assert (urls, given, type(compressor)) == ([url], options, IdentityCompressor)
     assert serializer.loads(backend.client.encode("x")) == "x"
 
     shared, own = ConnectionFactory({}), ConnectionFactory({})
-    compat.stop_sharing_pools(own)
+    private.stop_sharing_pools(own)
     assert own.connect(url).connection_pool is not shared.connect(url).connection_pool
 
 
 def test_a_connections_socket(server):
     with server.client() as pinned:
-        assert isinstance(compat.socket_of(pinned.connection), socket.socket)
+        assert isinstance(private.socket_of(pinned.connection), socket.socket)
 
 
 def test_each_csrf_token_is_reported(rf, monkeypatch):
     monkeypatch.setattr(csrf, "_mask_cipher_secret", csrf._mask_cipher_secret)  # to undo it
     heard = []
-    compat.report_csrf_tokens(lambda token: heard.append(token))
+    private.report_csrf_tokens(lambda token: heard.append(token))
     assert [get_token(rf.get("/")), get_token(rf.get("/"))] == heard
 
 
@@ -266,50 +268,50 @@ def test_the_lazy_nonce(rf):
         middlewares.append(import_string("django.middleware.csp.ContentSecurityPolicyMiddleware"))
     for middleware in middlewares:
         request = rf.get("/")
-        assert compat.lazy_nonce(request) is None
+        assert private.lazy_nonce(request) is None
         middleware(view).process_request(request)
-        assert str(compat.lazy_nonce(request)) == compat.used_nonce(request) != ""
+        assert str(private.lazy_nonce(request)) == private.used_nonce(request) != ""
 
 
 def test_djangos_page_cache_marks_its_requests(rf):
     request = rf.get("/")
-    assert not compat.is_for_djangos_page_cache(request)
+    assert not private.is_for_djangos_page_cache(request)
     cache_page(0)(view)(request)
-    assert compat.is_for_djangos_page_cache(request)
+    assert private.is_for_djangos_page_cache(request)
 
 
 def test_non_atomic_views():
-    assert compat.non_atomic_aliases(non_atomic_requests(lambda request: None)) == {"default"}
+    assert private.non_atomic_aliases(non_atomic_requests(lambda request: None)) == {"default"}
 
 
 def test_the_context_processors_output(rf):
     context = RequestContext(rf.get("/"), {"own": 1}, [lambda request: {"given": 2}])
     with context.bind_template(Template("")):
-        assert compat.processor_output(context).keys() & {"own", "given"} == {"given"}
-        assert compat.processor_output(context.new()) is None
+        assert private.processor_output(context).keys() & {"own", "given"} == {"given"}
+        assert private.processor_output(context.new()) is None
 
 
 def test_ifchanged():
     sources = (f"{{% ifchanged {given} %}}{{% endifchanged %}}" for given in ("", "n"))
-    assert [compat.compares_output(Template(s).nodelist[0]) for s in sources] == [True, False]
+    assert [private.compares_output(Template(s).nodelist[0]) for s in sources] == [True, False]
 
 
 def test_a_test_cases_blocks_are_told_from_others(db):
     with transaction.atomic():
-        assert [*map(compat.is_test_case_block, connection.atomic_blocks)] == [True, False]
+        assert [*map(private.is_test_case_block, connection.atomic_blocks)] == [True, False]
 
 
 def test_a_jinja_frame_gives_its_templates_line():
     def line():
         frames = (each.frame for each in inspect.stack(0) if each.filename == "<template>")
-        return compat.source_line(frame := next(frames), frame.f_lineno)
+        return private.source_line(frame := next(frames), frame.f_lineno)
 
     assert jinja2.Template("\n\n{{ line() }}").render(line=line).strip() == "3"
 
 
 def test_whether_a_language_or_zone_was_activated():
     def seen():
-        return compat.has_activated_language(), compat.has_activated_zone()
+        return private.has_activated_language(), private.has_activated_zone()
 
     def steps():
         yield seen()
@@ -324,5 +326,5 @@ def test_whether_a_language_or_zone_was_activated():
 def test_a_pipeline_goes_in_one_piece():
     connection, commands = redis.Connection(), [("DEL", "a"), ("SET", "b", b"x" * 10_000)]
     assert len(connection.pack_commands(commands)) > 1
-    compat.send_in_one_piece(connection := redis.Connection(), 64_000)
+    private.send_in_one_piece(connection := redis.Connection(), 64_000)
     assert len(connection.pack_commands(commands)) == 1

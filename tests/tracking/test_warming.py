@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("ann")
 
 @pytest.fixture(autouse=True)
 def no_other_warmers(monkeypatch):
-    monkeypatch.setattr("django_stampede.warming.registry._warmers", {})
+    monkeypatch.setattr("django_stampede.ops.warm.registry._warmers", {})
 
 
 def test_warmed_keys_follow_what_their_callback_and_their_warmer_read(cache):

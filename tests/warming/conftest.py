@@ -4,7 +4,7 @@ import json
 import pytest
 from django.core.management import CommandError, call_command
 
-from django_stampede.warming import registry
+from django_stampede.ops.warm import registry
 from tests.support.site import Site
 
 

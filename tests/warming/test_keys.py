@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
 
 from django_stampede import warmer
-from django_stampede.warming.report import Report
+from django_stampede.ops.warm.report import Report
 from tests.support.callers import Loader, eventually, never, spawn
 from tests.support.internals import wait_for_followers, wait_for_queue
 

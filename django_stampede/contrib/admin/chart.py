@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from django_stampede.stats.summary import Counts
+from django_stampede.ops.stats.summary import Counts
 
 RESULTS = "hit", "stale", "miss", "bypass"
 GAP = 0.15  # of a bar's width

@@ -3,8 +3,8 @@ from typing import Any
 from django import forms
 from django.conf import settings
 
-from django_stampede import purging
 from django_stampede.backends.aliases import runtime_of
+from django_stampede.ops import purge
 
 MAX_LINES = 200
 MAX_CHARACTERS = 50_000
@@ -42,7 +42,7 @@ class PurgeForm(forms.Form):
         help_text="Visitors get the old copy while a new one is built. Easier on a busy site.",
         required=False,
     )
-    steps: list[purging.Step]
+    steps: list[purge.Step]
 
     def __init__(self, data: Any = None) -> None:
         super().__init__(data, label_suffix="")
@@ -54,7 +54,7 @@ class PurgeForm(forms.Form):
         if self.errors:
             return
         try:
-            self.steps = purging.plan(**self.cleaned_data)
+            self.steps = purge.plan(**self.cleaned_data)
         except forms.ValidationError as error:
             for name, problems in error.message_dict.items():
                 self.add_error(

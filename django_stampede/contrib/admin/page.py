@@ -9,11 +9,11 @@ from django.urls import URLPattern
 from django.utils.decorators import method_decorator
 from django.utils.text import Truncator
 
-from django_stampede import purging
 from django_stampede.contrib.admin.forms import PurgeForm
 from django_stampede.contrib.admin.models import Cache
 from django_stampede.contrib.admin.statistics import statistics
 from django_stampede.decorators import cache_exempt
+from django_stampede.ops import purge
 
 VIEW, PURGE = "django_stampede.view_cache", "django_stampede.purge_cache"
 MAX_MESSAGES = 5  # they may have to fit in a cookie
@@ -76,8 +76,8 @@ class CacheAdmin(ModelAdmin):
         """After a failure, the form keeps what was typed."""
         done: list[str] = []
         try:
-            done.extend(purging.run(form.steps))
-        except purging.PurgeFailed as error:
+            done.extend(purge.run(form.steps))
+        except purge.PurgeFailed as error:
             form.add_error(None, str(error))
         self._report(request, done)
         return not form.errors

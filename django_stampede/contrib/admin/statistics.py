@@ -7,8 +7,8 @@ from django.core.cache import DEFAULT_CACHE_ALIAS
 from django.utils.http import urlencode
 
 from django_stampede.contrib.admin.chart import chart_of
-from django_stampede.stats.reading import StatsUnavailable, counting_aliases
-from django_stampede.stats.summary import KINDS, summarize
+from django_stampede.ops.stats.reading import StatsUnavailable, counting_aliases
+from django_stampede.ops.stats.summary import KINDS, summarize
 
 # Each with its hours, the minutes in a bar, and the bars between two labels.
 PERIODS = {"24 hours": (24, 30, 12), "6 hours": (6, 10, 12), "1 hour": (1, 2, 15)}

@@ -7,10 +7,10 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django_stampede.core.counts import HOURS_KEPT
 from django_stampede.locmem import LocMemStampedeCache
 from django_stampede.management.output import write
-from django_stampede.stats.reading import StatsUnavailable
-from django_stampede.stats.report import as_data, lines
-from django_stampede.stats.summary import summarize
-from django_stampede.warming.report import printable
+from django_stampede.ops.stats.reading import StatsUnavailable
+from django_stampede.ops.stats.report import as_data, lines
+from django_stampede.ops.stats.summary import summarize
+from django_stampede.ops.warm.report import printable
 
 
 class Command(BaseCommand):

@@ -5,16 +5,16 @@ from typing import Any
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from django_stampede.explaining.explanation import Explanation
-from django_stampede.explaining.pages import explain
-from django_stampede.explaining.sandbox import BadUser, login_of, user_named
-from django_stampede.explaining.summary import Summary, page_data
-from django_stampede.explaining.text import page_line, summary_lines
 from django_stampede.management.output import write
-from django_stampede.warming.pages import check_host
-from django_stampede.warming.report import Result, printable
-from django_stampede.warming.sources import UrlSources, add_url_arguments, read_url_sources
-from django_stampede.warming.urls import BadSource, Url
+from django_stampede.ops.explain.explanation import Explanation
+from django_stampede.ops.explain.pages import explain
+from django_stampede.ops.explain.sandbox import BadUser, login_of, user_named
+from django_stampede.ops.explain.summary import Summary, page_data
+from django_stampede.ops.explain.text import page_line, summary_lines
+from django_stampede.ops.warm.pages import check_host
+from django_stampede.ops.warm.report import Result, printable
+from django_stampede.ops.warm.sources import UrlSources, add_url_arguments, read_url_sources
+from django_stampede.ops.warm.urls import BadSource, Url
 
 INTERRUPTED = 130
 

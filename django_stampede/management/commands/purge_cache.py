@@ -4,10 +4,10 @@ from django.core.cache import caches
 from django.core.exceptions import ValidationError
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from django_stampede import purging
 from django_stampede.locmem import LocMemStampedeCache
 from django_stampede.management.output import write
-from django_stampede.warming.report import printable
+from django_stampede.ops import purge
+from django_stampede.ops.warm.report import printable
 
 BAD_INPUT = 2
 
@@ -38,7 +38,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: str, **options: Any) -> None:
         try:
-            steps = purging.plan(
+            steps = purge.plan(
                 urls=_listed(options["url"]),
                 tags=_listed(options["tag"]),
                 keys=_listed(options["key"]),
@@ -55,10 +55,10 @@ class Command(BaseCommand):
                     self.stderr, f"The cache {alias!r} is in memory: other processes keep theirs."
                 )
         try:
-            for sentence in purging.run(steps):
+            for sentence in purge.run(steps):
                 if options["verbosity"]:
                     write(self.stdout, sentence)
-        except purging.PurgeFailed as error:
+        except purge.PurgeFailed as error:
             raise CommandError(printable(str(error))) from error
 
 

@@ -12,16 +12,17 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from tqdm import tqdm
 
-from django_stampede import compat, conf
+from django_stampede import conf
 from django_stampede.core.options import UNSET
+from django_stampede.hooks import private
 from django_stampede.management.output import write
-from django_stampede.warming.keys import key_tasks
-from django_stampede.warming.pages import page_tasks
-from django_stampede.warming.registry import Warmer, discover
-from django_stampede.warming.report import Report, Result, printable
-from django_stampede.warming.runner import Run, Task, run_tasks
-from django_stampede.warming.sources import add_url_arguments, read_url_sources
-from django_stampede.warming.urls import BadSource
+from django_stampede.ops.warm.keys import key_tasks
+from django_stampede.ops.warm.pages import page_tasks
+from django_stampede.ops.warm.registry import Warmer, discover
+from django_stampede.ops.warm.report import Report, Result, printable
+from django_stampede.ops.warm.runner import Run, Task, run_tasks
+from django_stampede.ops.warm.sources import add_url_arguments, read_url_sources
+from django_stampede.ops.warm.urls import BadSource
 
 MAX_CONCURRENCY = 256
 INTERRUPTED = 130
@@ -70,7 +71,7 @@ class Command(BaseCommand):
             raise CommandError(f"{failed} failed.", returncode=1)
 
     def _run(self, tasks: Iterable[Task | Result], run: Run, verbosity: int, warns: bool) -> Report:
-        report, terminal = Report(run.dry_run), compat.raw_stream(self.stderr)
+        report, terminal = Report(run.dry_run), private.raw_stream(self.stderr)
         hidden = not (verbosity and self.stderr.isatty())
         with tqdm(file=terminal, disable=hidden, leave=False, unit=" entries") as progress:
 

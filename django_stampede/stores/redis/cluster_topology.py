@@ -9,7 +9,7 @@ from redis import ConnectionPool, Redis, RedisCluster
 from redis.cluster import ClusterNode
 from redis.crc import key_slot
 
-from django_stampede import compat
+from django_stampede.hooks import private
 from django_stampede.runtime.primitives import BoundedDict
 from django_stampede.signals import Emitter
 from django_stampede.stores.redis.breaker import Breaker
@@ -40,7 +40,7 @@ class ClusterTopology(Topology):
 
     def __init__(self, client: Any, connect: Callable[[], RedisCluster], emit: Emitter) -> None:
         super().__init__(emit)
-        state = compat.client_state(client)
+        state = private.client_state(client)
         options = with_deadlines(state.options)
         self.closes_connections = closes_connections(options)
         self._discover = connect

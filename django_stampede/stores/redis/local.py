@@ -11,7 +11,7 @@ from typing import Any
 from cachetools import LRUCache
 from redis import Connection, Redis
 
-from django_stampede import compat
+from django_stampede.hooks import private
 from django_stampede.runtime.primitives import clock
 from django_stampede.stores.redis.pubsub import PING_INTERVAL, Subscription
 
@@ -138,7 +138,7 @@ class LocalTier(Subscription):
         connection.send_command("SUBSCRIBE", "__redis__:invalidate")
         connection.read_response()
         poller = select.poll()
-        poller.register(compat.socket_of(connection), select.POLLIN)
+        poller.register(private.socket_of(connection), select.POLLIN)
         with self._lock:
             self._drop(None)
             self._connection, self._poll, self.is_live = connection, poller.poll, True

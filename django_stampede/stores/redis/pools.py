@@ -10,7 +10,7 @@ import redis
 from redis import ConnectionPool, Redis, RedisCluster, exceptions
 from redis.sentinel import MasterNotFoundError, SentinelConnectionPool
 
-from django_stampede import compat
+from django_stampede.hooks import private
 from django_stampede.stores.redis.breaker import ERRORS
 
 Command = tuple[Any, ...]
@@ -57,7 +57,7 @@ class _PinnedPipeline(redis.client.Pipeline):
     def __init__(self, lane: Redis) -> None:
         super().__init__(lane.connection_pool, lane.response_callbacks, False, None)
         self.connection = lane.connection
-        compat.send_in_one_piece(lane.connection, ONE_PIECE)
+        private.send_in_one_piece(lane.connection, ONE_PIECE)
 
     def reset(self) -> None:  # type: ignore[override]
         self.connection = None  # or it would go back to the pool

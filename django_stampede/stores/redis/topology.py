@@ -13,7 +13,7 @@ from django_redis.client import DefaultClient
 from django_redis.pool import SentinelConnectionFactory
 from redis.sentinel import SentinelConnectionPool
 
-from django_stampede import compat
+from django_stampede.hooks import private
 from django_stampede.runtime.primitives import ForkSafeLock
 from django_stampede.signals import Emitter
 from django_stampede.stores.redis.breaker import Breaker
@@ -58,7 +58,7 @@ def with_deadlines(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def private_factory(factory_class: type, options: Mapping[str, Any]) -> Any:
     factory = factory_class(dict(options))
-    compat.stop_sharing_pools(factory)
+    private.stop_sharing_pools(factory)
     return factory
 
 
@@ -80,7 +80,7 @@ def create_sentinel_pools_once(client: Any) -> None:
 
 def with_own_pools(client: Any) -> Any:
     """A copy of a django-redis client whose connections are ours alone, and have deadlines."""
-    options = with_deadlines(compat.client_state(client).options)
+    options = with_deadlines(private.client_state(client).options)
     own = copy.copy(client)
     own.connection_factory = private_factory(type(client.connection_factory), options)
     return own
@@ -152,7 +152,7 @@ class LocationTopology(Topology):
 
     def __init__(self, client: Any, inherited: Any, emit: Emitter) -> None:
         super().__init__(emit)
-        state = compat.client_state(client)
+        state = private.client_state(client)
         self._urls = [without_parameter(url, "decode_responses") for url in state.urls]
         self._options = options = with_deadlines(state.options)
         self.closes_connections = closes_connections(options)

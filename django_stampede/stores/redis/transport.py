@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import redis.asyncio
 from redis import exceptions
 
-from django_stampede.compat import is_short_lived
+from django_stampede.hooks.private import is_short_lived
 from django_stampede.runtime.loop_timer import LoopTimer
 from django_stampede.runtime.primitives import Event, FairSemaphore, clock
 from django_stampede.stores.redis.breaker import ERRORS

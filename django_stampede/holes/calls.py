@@ -1,0 +1,96 @@
+"""`on_each_visit`: what a view does for every response, also for those from the cache."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial, reduce
+from importlib import import_module
+from typing import Any
+
+from asgiref.sync import async_to_sync
+from django.db import connections, transaction
+from django.http import HttpRequest, HttpResponseBase
+
+from django_stampede.holes import arguments
+from django_stampede.holes.recording import recording_for_calls
+from django_stampede.holes.stored import Call, Outdated
+from django_stampede.hooks import private
+from django_stampede.pages.flags import REPLAY
+from django_stampede.runtime.executors import AWAITING, is_async
+
+Function = Callable[..., object]
+
+
+def on_each_visit(
+    request: HttpRequest, response: HttpResponseBase, function: Function, *args: object
+) -> None:
+    """Call `function(request, response, *args)` for this response, and for each hit on its page."""
+    if not _is_deferred(request, function, args):
+        _blocking(function)(request, response, *args)
+
+
+async def aon_each_visit(
+    request: HttpRequest, response: HttpResponseBase, function: Function, *args: object
+) -> None:
+    """`on_each_visit` for an async view."""
+    if not _is_deferred(request, function, args):
+        await AWAITING.call(partial(function, request, response, *args))
+
+
+def _blocking(function: Any) -> Function:
+    return async_to_sync(function) if is_async(function) else function
+
+
+def _is_deferred(request: HttpRequest, function: Function, args: Sequence[object]) -> bool:
+    module, name = _name_of(function)
+    visitor = request, *(getattr(request, part, request) for part in ("user", "session"))
+    if any(value is part for value in args for part in visitor):
+        raise TypeError(
+            f"on_each_visit() would store this visitor for all. Let {name}() take the user and "
+            "the session from the request that it is given."
+        )
+    if (recording := recording_for_calls(request)) is None:
+        return hasattr(request, REPLAY)  # which is no visit
+    try:
+        encoded = [arguments.encode(value, recording.rows) for value in args]
+    except arguments.Unstorable as error:
+        raise TypeError(f"on_each_visit() cannot store an argument of {name}(): {error}.") from None
+    recording.calls.append(Call(module, name, encoded))
+    return True
+
+
+def _name_of(function: Function) -> tuple[str, str]:
+    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    try:
+        if find(module, name) == function:
+            return module, name
+    except Outdated:
+        pass
+    raise TypeError(
+        "on_each_visit() needs a function that another process can import by its name, so no "
+        f"lambda, inner function, partial or method of an instance. It got {function!r}."
+    )
+
+
+def find(module: str, name: str) -> Function:
+    try:
+        found: Any = reduce(getattr, name.split("."), import_module(module))
+    except (ImportError, AttributeError, ValueError):
+        found = None
+    if not callable(found):
+        raise Outdated(f"there is no function {module}.{name}")
+    return found  # type: ignore[no-any-return]
+
+
+def run(
+    request: HttpRequest,
+    response: HttpResponseBase,
+    calls: Sequence[tuple[Function, Sequence[object]]],
+) -> None:
+    """In the transactions that the view would have had."""
+    exempt = private.non_atomic_aliases(getattr(request.resolver_match, "func", None))
+    with ExitStack() as stack:
+        for alias, options in connections.settings.items():
+            if options["ATOMIC_REQUESTS"] and alias not in exempt:
+                stack.enter_context(transaction.atomic(using=alias))
+        for function, args in calls:
+            _blocking(function)(request, response, *args)

@@ -1,0 +1,144 @@
+"""Finding a tag again, with the `{% block %}`s around it, in this process's own templates."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from django.template import Context, Engine, Origin, Template, TemplateDoesNotExist, engines
+from django.template.base import NodeList
+from django.template.loader_tags import BLOCK_CONTEXT_KEY, BlockContext, BlockNode, ExtendsNode
+
+from django_stampede.holes.duplicates import is_same_engine, is_same_origin
+from django_stampede.holes.stored import Inheritance, Outdated, Source
+from django_stampede.keying import digest
+
+_DIGEST, _BLOCKS = "stampede.digest", "stampede.blocks"
+
+
+class Blocks(NamedTuple):
+    """What `{{ block.super }}` and an inner `{% block %}` need."""
+
+    versions: BlockContext | None = None
+    current: str | None = None
+
+    @classmethod
+    def of(cls, context: Context) -> "Blocks":
+        block = context.get("block")
+        name = block.name if type(block) is BlockNode else None
+        return cls(context.render_context.get(BLOCK_CONTEXT_KEY), name)
+
+    def enter(self, context: Context) -> None:
+        if self.versions is not None:
+            context.render_context[BLOCK_CONTEXT_KEY] = self.versions
+        if self.current is not None:
+            context["block"] = block = BlockNode(self.current, NodeList())
+            block.context = context
+
+
+NO_BLOCKS = Blocks()
+
+
+def engine_alias(engine: Engine) -> str:
+    for matches in (operator.is_, is_same_engine):
+        for backend in engines.all():
+            if matches(engine, getattr(backend, "engine", None)):
+                return str(backend.name)
+    raise Outdated("its engine is not in TEMPLATES")
+
+
+def engine_named(alias: str) -> Engine:
+    engine = getattr(engines[alias], "engine", None) if alias in engines.templates else None
+    if not isinstance(engine, Engine):
+        raise Outdated(f"there is no template engine {alias!r}")
+    return engine
+
+
+def _all_named(engine: Engine, name: str) -> Iterator[Template]:
+    """There are several where one overrides another."""
+    skip: list[Origin] = []
+    # Not `find_template`: loaders that replace these would cache a wrong answer for our `skip`.
+    for loader in engine.template_loaders:
+        while True:
+            try:
+                template = loader.get_template(name, skip=skip)
+            except TemplateDoesNotExist:
+                break
+            if template.origin in skip:  # a loader that ignores `skip`
+                break
+            skip.append(template.origin)
+            yield template
+
+
+def _memo(template: Any, key: str, compute: Callable[[], Any]) -> Any:
+    if key not in template.extra_data:
+        template.extra_data[key] = compute()
+    return template.extra_data[key]
+
+
+def source_of(template: Template) -> Source:
+    name = str(template.origin.template_name)
+    return name, _memo(template, _DIGEST, lambda: digest(template.source))
+
+
+def template_from(engine: Engine, origin: Origin) -> Template:
+    if isinstance(origin.template_name, str):
+        for template in _all_named(engine, origin.template_name):
+            if is_same_origin(template.origin, origin):
+                return template
+    raise Outdated("no loader has its template")
+
+
+def template_with(engine: Engine, source: Source) -> Template:
+    for template in _all_named(engine, source[0]):
+        if source_of(template)[1] == source[1]:
+            return template
+    raise Outdated(f"{source[0]} has changed")
+
+
+def _versions(chain: Sequence[Template]) -> BlockContext:
+    versions = BlockContext()
+    for template in chain:
+        versions.add_blocks(_blocks_in(template))
+    return versions
+
+
+def _blocks_in(template: Template) -> Any:
+    find = template.nodelist.get_nodes_by_type
+    return _memo(template, _BLOCKS, lambda: {n.name: n for n in find(BlockNode)})  # type: ignore[attr-defined]
+
+
+def inheritance_of(engine: Engine, context: Context) -> Inheritance | None:
+    live, current = Blocks.of(context)
+    if live is None:
+        return None
+    origins: Any = context.render_context.get(ExtendsNode.context_key) or ()
+    chain = [template_from(engine, origin) for origin in origins]
+    whole, entered = _versions(chain).blocks, {}
+    for name in whole.keys() | live.blocks.keys():
+        left = [node.origin for node in live.blocks.get(name, ())]
+        found = [node.origin for node in whole[name]]
+        if len(left) > len(found) or not all(map(is_same_origin, left, found)):
+            raise Outdated("it extends a template that no loader has")
+        if count := len(found) - len(left):
+            entered[name] = count
+    return Inheritance([source_of(template) for template in chain], entered, current)
+
+
+class Templates:
+    """Those of one response's holes. Each is looked up once, as most holes share a few."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, ...], Template] = {}
+
+    def find(self, alias: str, source: Source) -> Template:
+        if (template := self._found.get(key := (alias, *source))) is None:
+            template = self._found[key] = template_with(engine_named(alias), source)
+        return template
+
+    def blocks_for(self, alias: str, inheritance: Inheritance | None) -> Blocks:
+        if inheritance is None:
+            return NO_BLOCKS
+        versions = _versions([self.find(alias, source) for source in inheritance.chain])
+        for name, count in inheritance.entered.items():
+            del versions.blocks[name][-count:]
+        return Blocks(versions, inheritance.block)

@@ -1,0 +1,86 @@
+"""With AUTO_HOLES, the CSRF tokens and CSP nonces in a shared text become holes."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+
+from django.http import HttpRequest
+from django.utils.html import escapejs
+
+from django_stampede.holes.recording import Recording, open_recordings
+from django_stampede.holes.stored import Place, Token
+from django_stampede.hooks import private
+
+
+def _note_token(token: str) -> None:
+    for recording in open_recordings():
+        recording.csrf_tokens.add(token)
+
+
+class Tokens:
+    """Is made before a render, and tells afterwards whether each of its tokens can be seen."""
+
+    def __init__(self, request: HttpRequest, recording: Recording) -> None:
+        private.report_csrf_tokens(_note_token)
+        self._request, self.made = request, recording.csrf_tokens
+        self._replaced = recording.replaced_tokens
+        self._secret = request.META.get(private.CSRF_SECRET)
+        self._had_nonce = bool(private.used_nonce(request))
+        self.hides_csrf = self.hides_nonce = False
+
+    @property
+    def were_used(self) -> bool:
+        return bool(self.made or private.used_nonce(self._request))
+
+    def cut(
+        self, text: str, places: Sequence[Place], made_before: Iterable[str] = ()
+    ) -> tuple[str, list[Place]]:
+        """The text without its tokens, and their places among the given ones."""
+        # Only tokens that we saw being made. A visitor could post one of her own inside a link,
+        # and a hole there would send her the tokens of all who follow it.
+        secret = self._request.META.get(private.CSRF_SECRET)
+        shown = {
+            token
+            for token in self.made.union(made_before)
+            if token in text and private.unmask_csrf_token(token) == secret
+        }
+        kinds: dict[str, Token] = dict.fromkeys(shown, "csrf")
+        if nonce := private.used_nonce(self._request):
+            kinds[escapejs(nonce)] = "nonce-js"
+            kinds[nonce] = "nonce"
+        text, places = _cut(text, places, kinds)
+        was_rotated = self._secret not in (None, secret)
+        is_missing = not self.made <= shown | self._replaced
+        self.hides_csrf = was_rotated or is_missing or _is_disguised(shown | self.made, text)
+        for outer in open_recordings():
+            outer.replaced_tokens |= shown | self._replaced
+        if nonce:
+            is_shown = any(kind in ("nonce", "nonce-js") for _, kind in places)
+            self.hides_nonce = not (is_shown or self._had_nonce) or _is_disguised([nonce], text)
+        return text, places
+
+
+def _cut(text: str, places: Sequence[Place], kinds: dict[str, Token]) -> tuple[str, list[Place]]:
+    if not kinds:
+        return text, list(places)
+    pattern = re.compile("|".join(map(re.escape, kinds)))
+    spans = [(at, at, hole) for at, hole in places]
+    spans += [(found.start(), found.end(), kinds[found[0]]) for found in pattern.finditer(text)]
+    parts, merged, position, length = [], [], 0, 0
+    for start, end, hole in sorted(spans, key=lambda span: span[:2]):
+        parts.append(text[position:start])
+        length += len(parts[-1])
+        merged.append((length, hole))
+        position = end
+    return "".join((*parts, text[position:])), merged
+
+
+def _is_disguised(tokens: Iterable[str], text: str) -> bool:
+    """A template makes its token once, and may show an altered copy beside the plain one."""
+    forms: list[str] = []
+    for token in tokens:
+        forms += token[:16], token[-16:], token.encode().hex()
+        # Base64 depends on where in the data the token stands.
+        forms += (base64.b64encode(token[start:][:18].encode()).decode() for start in range(3))
+    lowered = text.lower() if forms else ""
+    return any(form.lower() in lowered for form in forms)

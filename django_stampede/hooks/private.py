@@ -1,0 +1,224 @@
+"""Every private name of Django, asgiref, django-redis and redis-py that we touch.
+
+tests/hooks/test_private.py has a canary for each, so a rename fails a test, not a privacy rule.
+"""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from socket import socket
+from types import FrameType
+from typing import Any, NamedTuple, TextIO
+
+from asgiref.sync import AsyncToSync, SyncToAsync, _restore_context
+from django.core.handlers.base import BaseHandler
+from django.core.management.base import OutputWrapper
+from django.http import HttpRequest, HttpResponseBase
+from django.middleware import csrf
+from django.utils import timezone
+from django.utils.functional import SimpleLazyObject, empty
+from django.utils.translation import trans_real
+
+# asgiref
+
+restore_context = _restore_context
+# The starts of the names of the context variables that hold a caller's executors and connections.
+ASGIREF_VARIABLES = (
+    "asgiref.", "thread_sensitive_context", "deadlock_context", "async_single_thread_context",
+)  # fmt: skip
+
+
+def is_short_lived(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether async_to_sync made this loop for a single call."""
+    return loop in AsyncToSync.loop_thread_executors
+
+
+def sync_thread_test() -> Callable[[], bool]:
+    """Tells later whether the current thread is the one that runs this task's sync_to_async."""
+    # The same order of choice as sync_to_async(thread_sensitive=True).
+    executor = getattr(AsyncToSync.executors, "current", None)
+    context = SyncToAsync.thread_sensitive_context.get(None)
+    if executor is None and context is None:
+        executor = AsyncToSync.loop_thread_executors.get(
+            asyncio.get_running_loop(), SyncToAsync.single_thread_executor
+        )
+    return partial(_runs_here, executor, context)
+
+
+def _runs_here(executor: object, context: Any) -> bool:
+    executor = executor or SyncToAsync.context_to_thread_executor.get(context)
+    threads = getattr(executor, "_work_thread", None), *getattr(executor, "_threads", ())
+    return threading.current_thread() in threads
+
+
+# Django, and the packages that extend its requests and responses
+
+unmask_csrf_token: Callable[[str], str] = csrf._unmask_cipher_token  # type: ignore[attr-defined]
+CSRF_USED = "CSRF_COOKIE_NEEDS_UPDATE"
+CSRF_SECRET = "CSRF_COOKIE"
+MESSAGES = "_messages"
+# What outer middleware reads from a response: X-Frame-Options, Django's CSP, django-csp.
+RESPONSE_ATTRIBUTES = (
+    "xframe_options_exempt", "no_append_slash", "_csp_config", "_csp_ro_config", "_csp_exempt",
+    "_csp_update", "_csp_replace", "_csp_config_ro", "_csp_exempt_ro", "_csp_update_ro",
+    "_csp_replace_ro",
+)  # fmt: skip
+# What Django keeps on a request about its body.
+REQUEST_ATTRIBUTES = ("_stream", "_read_started", "_body", "_post", "_files", "_post_parse_error")
+# Memos of the user, messages and the nonce, which have rules of their own.
+COVERED_ATTRIBUTES = ("_cached_user", "_acached_user", "_messages", "_csp_nonce")
+# django-components leaves these in its output, and resolves them later from this process's memory.
+COMPONENT_MARKERS = ("djc-render-id=", "<!-- _RENDERED ")
+# It is in the context while django-components renders a body only to find the fills in it.
+COMPONENT_FILL_SEARCH = "_DJANGO_COMPONENTS_GEN_FILL"
+current_frame = sys._getframe
+
+
+def has_activated_language() -> bool:
+    """False where `get_language` is sure to give the default, which it is slow to find out."""
+    return trans_real._active._storage._data.get(None) is not None  # type: ignore[attr-defined]
+
+
+def has_activated_zone() -> bool:
+    return timezone._active._storage._data.get(None) is not None  # type: ignore[attr-defined]
+
+
+@cache
+def report_csrf_tokens(hear: Callable[[str], object]) -> None:
+    """From now on. `get_token` itself is imported by name all over, so it cannot be wrapped."""
+    mask: Callable[[str], str] = csrf._mask_cipher_secret  # type: ignore[attr-defined]
+
+    def mask_and_report(secret: str) -> str:
+        hear(token := mask(secret))
+        return token
+
+    csrf._mask_cipher_secret = mask_and_report  # type: ignore[attr-defined]
+
+
+def source_line(frame: FrameType, line: int) -> int:
+    """A Jinja2 template's frames have its file's name, but the lines of its compiled code."""
+    template = frame.f_globals.get("__jinja_template__")
+    return int(template.get_corresponding_lineno(line)) if template else line
+
+
+def used_nonce(request: HttpRequest) -> str:
+    """The request's CSP nonce, Django's or django-csp's, if anything has asked for it."""
+    return str(getattr(request, "_csp_nonce", None) or "")
+
+
+def lazy_nonce(request: HttpRequest) -> object:
+    """What gives the request's CSP nonce when it is printed, or None."""
+    nonce = getattr(request, "csp_nonce", None)
+    return getattr(request, "_csp_nonce", None) if nonce is None else nonce
+
+
+def is_for_djangos_page_cache(request: HttpRequest) -> bool:
+    return bool(vars(request).get("_cache_update_cache"))
+
+
+def non_atomic_aliases(view: object) -> set[str]:
+    return getattr(view, "_non_atomic_requests", set())
+
+
+def processor_output(context: Any) -> dict[str, object] | None:
+    """What the context processors gave, unless the context was made without them."""
+    index = getattr(context, "_processors_index", None)
+    return None if index is None else context.dicts[index]
+
+
+def message_storage(request: HttpRequest) -> Any:
+    return getattr(request, MESSAGES, None)
+
+
+def has_queued_messages(storage: object) -> bool:
+    return bool(getattr(storage, "_queued_messages", None))
+
+
+def is_unevaluated(lazy: Any) -> bool:
+    return issubclass(type(lazy), SimpleLazyObject) and lazy._wrapped is empty
+
+
+def unwrap_lazy(value: Any) -> object:
+    """What an evaluated lazy object stands for."""
+    return value._wrapped if issubclass(type(value), SimpleLazyObject) else value
+
+
+def module_that_loads(lazy: Any) -> str:
+    return getattr(lazy._setupfunc, "__module__", "")
+
+
+def unwrap_drf_request(request: object) -> object:
+    return getattr(request, "_request", request)
+
+
+def own_reason_phrase(response: HttpResponseBase) -> str | None:
+    return response._reason_phrase  # type: ignore[attr-defined,no-any-return]
+
+
+def resource_closers(response: HttpResponseBase) -> list[Callable[[], object]]:
+    return response._resource_closers  # type: ignore[attr-defined,no-any-return]
+
+
+def template_response_hooks(handler: BaseHandler) -> list[Callable[..., Any]]:
+    return list(handler._template_response_middleware)  # type: ignore[attr-defined]
+
+
+def compares_output(ifchanged: Any) -> bool:
+    """Whether this `{% ifchanged %}` was given no variables."""
+    return not ifchanged._varlist
+
+
+def is_test_case_block(block: object) -> bool:
+    """Whether a TestCase has opened this `atomic()` block."""
+    return bool(getattr(block, "_from_testcase", False))
+
+
+def raw_stream(output: OutputWrapper) -> TextIO:
+    return output._out  # type: ignore[no-any-return]
+
+
+# django-redis and redis-py
+
+
+class BackendState(NamedTuple):
+    """What django-redis' `RedisCache.__init__` made of the settings."""
+
+    client_class: type
+    ignores_exceptions: bool
+    logs_ignored: bool
+
+
+class ClientState(NamedTuple):
+    """What a django-redis client was made with."""
+
+    urls: list[str]
+    options: dict[str, Any]
+    serializer: Any
+    compressor: object
+
+
+def backend_state(backend: Any) -> BackendState:
+    return BackendState(
+        backend._client_cls, backend._ignore_exceptions, backend._log_ignored_exceptions
+    )
+
+
+def client_state(client: Any) -> ClientState:
+    return ClientState(
+        list(client._server), client._options, client._serializer, client._compressor
+    )
+
+
+def stop_sharing_pools(factory: Any) -> None:
+    factory._pools = {}  # django-redis shares pools by URL alone, whatever their options
+
+
+def send_in_one_piece(connection: Any, size: int) -> None:
+    """redis-py splits a pipeline at each value above 6 KB, and each piece wakes the server."""
+    connection._buffer_cutoff = size
+
+
+def socket_of(connection: Any) -> socket:
+    return connection._sock  # type: ignore[no-any-return]

@@ -1,0 +1,43 @@
+"""The clients that warming stands in for, where a page varies on what they accept."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from django_stampede.ops.warm.urls import BadSource
+from django_stampede.pages.config import meta_name
+
+_CHROME = (
+    "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,image/apng,"
+    "*/*;q=0.8,application/signed-exchange;v=b3;q=0.7"
+)
+_FIREFOX_AND_SAFARI = "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8"
+_FETCH = "*/*"
+_ENCODINGS = {"https": ("gzip, deflate, br, zstd", "gzip, deflate, br"), "http": ("gzip, deflate",)}
+_HEADER = re.compile(r"([A-Za-z0-9-]+):[ \t]*([\t\x20-\x7e\xa0-\xff]*)")
+
+
+def parse_headers(lines: Iterable[str]) -> dict[str, str]:
+    """The values of `--header`, as META."""
+    meta: dict[str, str] = {}
+    for line in lines:
+        if not (match := _HEADER.fullmatch(line.strip())):
+            raise BadSource(f'--header {line!r} must be like "Accept: application/json".')
+        if (key := meta_name(match[1])) == "HTTP_HOST":
+            raise BadSource("--header cannot set the Host. Put that in the URL or --base-url.")
+        if key in meta:
+            raise BadSource(f"--header has {match[1]!r} twice. Run once for each value.")
+        meta[key] = match[2]
+    return meta
+
+
+def browsers(scheme: str, vary: Collection[str], given: Mapping[str, str]) -> list[dict[str, str]]:
+    """The META of each kind of browser that gets a variant of its own."""
+    found = [dict(given)]
+    choices = {
+        "accept": (_CHROME, _FIREFOX_AND_SAFARI, _FETCH),
+        "accept-encoding": _ENCODINGS[scheme],
+    }
+    for name, values in choices.items():
+        if name in vary and (key := meta_name(name)) not in given:
+            found = [meta | {key: value} for meta in found for value in values]
+    return [meta for meta in found if meta != given]
