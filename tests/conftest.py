@@ -14,11 +14,27 @@ from django_stampede.signals import cache_event
 from testproject.servers import RedisServer, web_server
 from tests.support import topologies
 from tests.support.callers import Awaited, running_loop
+from tests.support.params import EVERY_TOPOLOGY
 from tests.support.processes import children
 from tests.support.round_trips import Link
+from tests.support.site import Site
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+
+# In these, the default run pairs the decorator with sync and the middleware with async. The slow
+# run has the other two pairs.
+HALVED = {"test_inputs", "test_outer_layers", "test_http"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        pair = params.get("through"), params.get("flavour")
+        if item.path.stem in HALVED and pair in (("decorator", "async"), ("middleware", "sync")):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
@@ -84,6 +100,12 @@ def cache(configure):
     return configure()
 
 
+@pytest.fixture(params=EVERY_TOPOLOGY)
+def each_topology(request, deploy, configure):
+    """Like `configure`, on each kind of Redis."""
+    return lambda **kwargs: configure(deploy(request.param).config, **kwargs)
+
+
 @pytest.fixture
 def server(deployment):
     """A raw client for the server behind `cache`."""
@@ -126,6 +148,18 @@ def flavour(request):
 def flavoured(flavour, loop):
     """`flavoured(cache)` is the cache itself, or its async twins under the sync names."""
     return lambda cache: cache if flavour == "sync" else Awaited(cache, loop)
+
+
+@pytest.fixture(params=["decorator", "middleware"])
+def through(request):
+    return request.param
+
+
+@pytest.fixture
+def site(settings, cache, through, flavour):
+    """A site whose pages are cached by the decorator or the middleware, under WSGI or ASGI."""
+    settings.SESSION_ENGINE = "django.contrib.sessions.backends.signed_cookies"
+    return Site(settings, through, flavour == "async")
 
 
 @pytest.fixture

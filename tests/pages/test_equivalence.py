@@ -15,10 +15,10 @@ from django.utils.functional import SimpleLazyObject
 
 from django_stampede import cache_exempt, invalidate_url
 from django_stampede.testing import capture_refreshes
-from tests.pages.test_privacy import CONSULTS
 from tests.support.callers import results, together
 from tests.support.layers import add_layer
 from tests.support.site import from_template, is_hit
+from tests.support.visitors import CONSULTS
 
 pytestmark = pytest.mark.django_db
 PAGES = 12

@@ -78,7 +78,7 @@ def test_a_responses_own_lifetime_bounds_the_middlewares(site, stopped_clock, he
         ({"value": lambda r: r.headers.get("X-Key", "")}, {}, "X-Key"),
         ({}, {"BYPASS_COOKIES": ["member"]}, "Cookie"),
         ({}, {"BYPASS_HEADERS": ["X-Member"]}, "X-Member"),
-        ({}, {"BYPASS_IF": ["tests.pages.test_inputs.wants_draft"]}, "private"),
+        ({}, {"BYPASS_IF": ["tests.support.visitors.wants_draft"]}, "private"),
         ({"vary_on": ["a constant"]}, {}, ""),
     ],
 )

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.pages.conftest import site, through  # noqa: F401 - fixtures
 from tests.tracking.library.models import Author, Book
 
 

@@ -10,14 +10,19 @@ from django.db import transaction
 
 from django_stampede import RebuildFailed, depends_on, memoize, tables_changed, untracked
 from django_stampede.testing import capture_refreshes
-from tests.behaviour.conftest import deployment  # noqa: F401 - a fixture
 from tests.support.callers import never
 from tests.support.internals import wait_for_followers
+from tests.support.params import EVERY_STORE
 from tests.support.tracking import Query, elsewhere, name, rename, retitle, title
 from tests.tracking.library.models import Author, Book
 
 AUTHORS, BOOKS = "library_author", "library_book"
 pytestmark = pytest.mark.usefixtures("ann")
+
+
+@pytest.fixture(params=EVERY_STORE)
+def deployment(request, deploy):
+    return deploy(request.param)
 
 
 @pytest.fixture

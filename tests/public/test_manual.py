@@ -1,0 +1,67 @@
+import dataclasses
+import inspect
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from typing import get_args
+
+import pytest
+
+import django_stampede
+from django_stampede import checks, conf, signals
+from django_stampede.management.commands import cache_stats
+from django_stampede.management.commands.warm_cache import Command
+from django_stampede.ops.warm import sources
+from django_stampede.pages.config import SiteSettings
+from testproject.run import Shop
+from testproject.servers import ROOT
+from tests.support.examples import RUNNERS, blocks
+
+DOCS = ROOT / "docs"
+WITH_EXAMPLES = [
+    page for page in sorted(DOCS.glob("*.md")) if any(kind in RUNNERS for kind, _ in blocks(page))
+]
+SHOP = {"DJANGO_SETTINGS_MODULE": "testproject.settings"}
+
+
+@pytest.fixture(scope="module")
+def stocked_database(tmp_path_factory):
+    database = tmp_path_factory.mktemp("shop") / "shop.sqlite3"
+    Shop({**SHOP, "SHOP_DATABASE": str(database), "REDIS_URL": ""}).manage(
+        "stock_shop", "--seconds=0.001"
+    )
+    return database
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_the_examples_run(page, stocked_database, start_server, tmp_path):
+    database = shutil.copy(stocked_database, tmp_path)
+    env = {**os.environ, **SHOP, "SHOP_DATABASE": database, "REDIS_URL": start_server().url}
+    command = [sys.executable, "-m", "tests.support.examples", page]
+    assert subprocess.run(command, env=env, cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize("page", ["warming.md", "deploying.md"])
+def test_the_warming_commands_parse(page):
+    commands = re.findall(r"^python manage.py warm_cache(.*)", (DOCS / page).read_text(), re.M)
+    parser = Command().create_parser("manage.py", "warm_cache")
+    assert commands and all(parser.parse_args(shlex.split(flags)) for flags in commands)
+
+
+def flags_in(code):
+    return re.findall(r'"(--[a-z-]+)"', inspect.getsource(code))
+
+
+def test_each_public_name_is_in_the_manual():
+    keys = [f.name.upper() for s in (conf.Settings, SiteSettings) for f in dataclasses.fields(s)]
+    check_ids = re.findall(r'id="stampede\.(\w+)"', inspect.getsource(checks))
+    expected = {
+        "reference.md": [*django_stampede.__all__, *keys, *check_ids],
+        "monitoring.md": [*get_args(signals.Kind), *flags_in(cache_stats)],
+        "warming.md": flags_in(Command) + flags_in(sources),
+    }
+    texts = {page: (DOCS / page).read_text() for page in expected}
+    assert [name for page in expected for name in expected[page] if name not in texts[page]] == []
