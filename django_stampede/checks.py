@@ -1,3 +1,5 @@
+"""System checks for the CACHES, STAMPEDE_PAGES and MIDDLEWARE settings."""
+
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,19 +19,27 @@ MIDDLEWARE = "django_stampede.middleware.FlexibleCacheMiddleware"
 
 
 def is_subclass(path: object, base: type) -> bool:
+    """Whether the dotted `path` names a subclass of `base`."""
     try:
         found = import_string(str(path))
     except ImportError:
-        return False  # Django reports that itself
+        return False  # Django raises its own error for a path that cannot be imported
     return isinstance(found, type) and issubclass(found, base)
 
 
-def _picks_servers(path: object) -> bool:
+def _overrides_get_client(path: object) -> bool:
+    """Whether a CLIENT_CLASS chooses servers by a method that is not django-redis' own."""
     if not is_subclass(path, DefaultClient):
         return False
     found = import_string(str(path))
     methods = found.get_client, found.get_client_with_index
     return not all(method.__module__.startswith("django_redis.") for method in methods)
+
+
+def _has_broken_hash_tag(prefix: str) -> bool:
+    """Whether the first "{" is never closed, or is closed at once."""
+    _, brace, rest = prefix.partition("{")
+    return bool(brace) and rest.find("}") < 1
 
 
 def check_caches(**kwargs: Any) -> list[CheckMessage]:
@@ -41,7 +51,8 @@ def check_caches(**kwargs: Any) -> list[CheckMessage]:
 
 
 def _check_cache(alias: str, given: Mapping[str, Any]) -> Iterator[CheckMessage]:
-    name, options = f'CACHES["{alias}"]', given.get("OPTIONS", {})
+    name = f'CACHES["{alias}"]'
+    options = given.get("OPTIONS", {})
     if not is_subclass(given.get("BACKEND"), StampedeBackend):
         if "STAMPEDE" in given:
             yield Warning(
@@ -62,7 +73,7 @@ def _check_cache(alias: str, given: Mapping[str, Any]) -> Iterator[CheckMessage]
         )
     if is_subclass(options.get("CLIENT_CLASS"), HerdClient):
         yield Error(f"{name}: {HERD_CLIENT_PROBLEM}", id="stampede.E003")
-    if _picks_servers(options.get("CLIENT_CLASS")):
+    if _overrides_get_client(options.get("CLIENT_CLASS")):
         yield Warning(
             f"{name} has a CLIENT_CLASS with its own get_client(). Inherited methods follow it, "
             "but remember(), flexible(), pages and locks use LOCATION. If the two differ, "
@@ -76,8 +87,8 @@ def _check_cache(alias: str, given: Mapping[str, Any]) -> Iterator[CheckMessage]
             hint="Remove it from CONNECTION_POOL_KWARGS.",
             id="stampede.E004",
         )
-    _, opened, rest = given.get("KEY_PREFIX", "").partition("{")
-    if opened and rest.find("}") < 1 and is_subclass(options.get("CLIENT_CLASS"), ClusterClient):
+    is_cluster = is_subclass(options.get("CLIENT_CLASS"), ClusterClient)
+    if _has_broken_hash_tag(given.get("KEY_PREFIX", "")) and is_cluster:
         yield Error(
             f"{name} has an empty or unclosed hash tag in KEY_PREFIX, which would put a value and "
             "its lease in different Cluster slots.",
@@ -95,10 +106,12 @@ def check_pages(**kwargs: Any) -> list[CheckMessage]:
 
 
 def _check_middleware(stack: list[str], alias: str) -> Iterator[CheckMessage]:
-    ours = [i for i, path in enumerate(stack) if is_subclass(path, import_string(MIDDLEWARE))]
-    if not ours:
+    ours = import_string(MIDDLEWARE)
+    positions = [index for index, path in enumerate(stack) if is_subclass(path, ours)]
+    if not positions:
         return
-    if later := stack[ours[0] + 1 :]:
+    later = stack[positions[0] + 1 :]
+    if later:
         yield Error(
             f"FlexibleCacheMiddleware is not last in MIDDLEWARE, so a hit would skip the view "
             f"checks of {', '.join(later)}.",

@@ -1,3 +1,5 @@
+"""The errors that a caller of the cache may want to catch."""
+
 from redis.exceptions import LockError
 
 

@@ -1,4 +1,9 @@
-"""`@memoize`."""
+"""`@memoize`, which caches a function's results by its arguments.
+
+A call turns its arguments into a key (see `keying.py`), and from there takes the same path as
+`cache.remember()` or `cache.flexible()`. Each operation is written once, as a coroutine. A sync
+caller runs it with `drive()`, which needs no event loop.
+"""
 
 import copy
 import dataclasses
@@ -33,12 +38,12 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 S = TypeVar("S")
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+CallArgs = tuple[Any, ...]
+CallKwargs = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Arguments:
+class _MemoizeOptions:
     """What `@memoize` was given."""
 
     key: Callable[..., object] | None
@@ -46,21 +51,22 @@ class _Arguments:
     version: int | None
     fallback: object
     tags: Tags | Callable[..., Tags]
-    make: Callable[..., Options]
+    make_options: Callable[..., Options]  # takes the cache's settings, which are known only later
 
 
-def _snapshot(value: Any) -> Any:
+def _copy_containers(value: Any) -> Any:
+    """Copy the lists, dicts, sets and dataclasses in an argument. Other objects stay shared."""
     kind = type(value)
     if kind is dict:
-        return {key: _snapshot(item) for key, item in value.items()}
+        return {key: _copy_containers(item) for key, item in value.items()}
     if kind is list or kind is tuple:
-        return kind(map(_snapshot, value))
+        return kind(map(_copy_containers, value))
     if issubclass(kind, dict | list | set) or dataclasses.is_dataclass(kind):
         return copy.copy(value)
     return value
 
 
-class _Done:
+class _AlreadyDone:
     """Lets callers of a coroutine function write `await f.invalidate()` too."""
 
     def __await__(self) -> Generator[None, None, None]:
@@ -70,15 +76,15 @@ class _Done:
 class Memoized(Generic[P, R]):
     """A memoized function. Each method takes the function's own arguments."""
 
-    def __init__(self, function: Callable[P, R], options: _Arguments, binds: str) -> None:
+    def __init__(self, function: Callable[P, R], options: _MemoizeOptions, binding: str) -> None:
         functools.update_wrapper(self, function)
         self._function = function
         self._options = options
-        self._binds = binds  # as a "function", "classmethod" or "staticmethod" does
+        self._binding = binding  # "function", "classmethod" or "staticmethod"
         self._name = dotted_name(function)
         self._signature = inspect.signature(function)
         self._is_async = is_async(function)
-        self._bound: tuple[Any, ...] = ()
+        self._bound: tuple[Any, ...] = ()  # a bound method's `self` or `cls`
         if self._is_async:
             markcoroutinefunction(self)
 
@@ -89,10 +95,11 @@ class Memoized(Generic[P, R]):
         self: "Memoized[Concatenate[S, Q], R]", instance: S, owner: type | None = None
     ) -> "Memoized[Q, R]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if self._binds == "classmethod":
+        if self._binding == "classmethod":
             instance = owner or type(instance)
-        if instance is None or self._binds == "staticmethod":
+        if instance is None or self._binding == "staticmethod":
             return self
+        # A bound method is a copy of this object that knows its instance.
         method = object.__new__(type(self))
         vars(method).update(vars(self))
         method._bound = (instance,)
@@ -112,26 +119,35 @@ class Memoized(Generic[P, R]):
         return self._run(self._overwrite, args, kwargs)  # type: ignore[no-any-return]
 
     async def arefresh(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        return await self._steps(self._overwrite, args, kwargs, awaiting=True)
+        return await self._perform(self._overwrite, args, kwargs, awaiting=True)
 
     def invalidate(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Drop the result. It is sync for a coroutine function too, as signal receivers are."""
-        drive(self._steps(self._remove, args, kwargs, awaiting=False))
-        return _Done() if self._is_async else None
+        drive(self._perform(self._remove, args, kwargs, awaiting=False))
+        return _AlreadyDone() if self._is_async else None
 
     async def ainvalidate(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        await self._steps(self._remove, args, kwargs, awaiting=True)
+        await self._perform(self._remove, args, kwargs, awaiting=True)
 
-    def _run(self, action: Callable[..., Awaitable[Any]], args: Args, kwargs: Kwargs) -> Any:
-        steps = self._steps(action, args, kwargs, awaiting=self._is_async)
-        return steps if self._is_async else drive(steps)
+    def _run(
+        self, action: Callable[..., Awaitable[Any]], args: CallArgs, kwargs: CallKwargs
+    ) -> Any:
+        """Return the action's result, or for a coroutine function an awaitable of it."""
+        coroutine = self._perform(action, args, kwargs, awaiting=self._is_async)
+        return coroutine if self._is_async else drive(coroutine)
 
-    async def _steps(
-        self, action: Callable[..., Awaitable[Any]], args: Args, kwargs: Kwargs, awaiting: bool
+    async def _perform(
+        self,
+        action: Callable[..., Awaitable[Any]],
+        args: CallArgs,
+        kwargs: CallKwargs,
+        awaiting: bool,
     ) -> Any:
         key = self._key((*self._bound, *args), kwargs)
-        if backend := get_cache_unless_dummy(self._options.cache):
+        backend = get_cache_unless_dummy(self._options.cache)
+        if backend:
             return await action(backend.handle(awaiting), key, args, kwargs)
+        # A DummyCache holds nothing, so just call the function.
         if action == self._remove:
             return None
         callback = self._callback(args, kwargs)
@@ -139,18 +155,14 @@ class Memoized(Generic[P, R]):
             return callback()
         return await (callback if self._is_async else sync_to_async(callback))()
 
-    def _callback(self, args: Args, kwargs: Kwargs) -> Callable[[], Any]:
+    def _callback(self, args: CallArgs, kwargs: CallKwargs) -> Callable[[], Any]:
         return functools.partial(self._function, *self._bound, *args, **kwargs)
 
-    def _key(self, args: Args, kwargs: Kwargs) -> str:
+    def _key(self, args: CallArgs, kwargs: CallKwargs) -> str:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        first = next(iter(bound.arguments.items()), ("", None))
-        if (
-            first[0] == "cls"
-            and not isinstance(first[1], type)
-            and "." in self._function.__qualname__.rpartition(">.")[2]
-        ):
+        first_name, first_value = next(iter(bound.arguments.items()), ("", None))
+        if first_name == "cls" and not isinstance(first_value, type) and self._is_in_class():
             # Since Python 3.13, an outer @classmethod does not hand the class to our methods.
             raise TypeError(f"{self._name}(): put @memoize above @classmethod, not below it.")
         make_key = self._options.key
@@ -163,31 +175,44 @@ class Memoized(Generic[P, R]):
                 "arguments and returns plain data."
             ) from None
 
-    def _call_options(self, handle: Handle, style: str, args: Args, kwargs: Kwargs) -> Options:
-        if callable(tags := self._options.tags):
+    def _is_in_class(self) -> bool:
+        # Whatever precedes "<locals>." in the name is an enclosing function.
+        return "." in self._function.__qualname__.rpartition(">.")[2]
+
+    def _call_options(
+        self, handle: Handle, style: str, args: CallArgs, kwargs: CallKwargs
+    ) -> Options:
+        tags = self._options.tags
+        if callable(tags):
             bound = self._signature.bind(*self._bound, *args, **kwargs)
             bound.apply_defaults()
             tags = tags(*bound.args, **bound.kwargs)
-        return self._options.make(handle.runtime.settings, style, tags=tags)
+        return self._options.make_options(handle.runtime.settings, style, tags=tags)
 
-    async def _fetch(self, handle: Handle, name: str, args: Args, kwargs: Kwargs) -> Any:
+    async def _fetch(self, handle: Handle, name: str, args: CallArgs, kwargs: CallKwargs) -> Any:
         options = self._call_options(handle, "either", args, kwargs)
-        # A refresh, which a lag causes too, runs later, when the caller may have changed these.
+        # A stale value, or a tracked one within `max_lag`, is refreshed in the background. By then
+        # the caller may have changed the arguments, and the result would not match its key.
         if options.serves_stale or options.tracked:
-            args, kwargs = _snapshot(args), _snapshot(kwargs)
-        key, callback = await handle.key(name, self._options.version), self._callback(args, kwargs)
+            args = _copy_containers(args)
+            kwargs = _copy_containers(kwargs)
+        key = await handle.key(name, self._options.version)
+        callback = self._callback(args, kwargs)
         return await fetch_value(handle, key, name, options, callback, self._options.fallback)
 
-    async def _overwrite(self, handle: Handle, name: str, args: Args, kwargs: Kwargs) -> Any:
+    async def _overwrite(
+        self, handle: Handle, name: str, args: CallArgs, kwargs: CallKwargs
+    ) -> Any:
         options = self._call_options(handle, "write", args, kwargs)
         callback = self._callback(args, kwargs)
         return await writes.overwrite(handle, name, self._options.version, options, callback)
 
-    async def _remove(self, handle: Handle, name: str, args: Args, kwargs: Kwargs) -> None:
+    async def _remove(self, handle: Handle, name: str, args: CallArgs, kwargs: CallKwargs) -> None:
         key = await handle.key(name, self._options.version)
         await writes.remove(handle, key)
 
     def __reduce__(self) -> Any:
+        """Pickle by name, as functions and methods are."""
         if self._bound:
             return getattr, (self._bound[0], self._function.__name__)
         return self._function.__qualname__
@@ -212,9 +237,11 @@ def memoize(
     """Cache a function's results: as `remember` for one `ttl`, as `flexible` for a pair."""
     if not (key is None or callable(key)):
         raise TypeError(f"key= must be a function of the same arguments, not {key!r}.")
+    # `@memoize` without parentheses passes the function as `ttl`. A real ttl function takes one
+    # argument, the value.
     if inspect.isfunction(ttl) and ttl.__name__ != "<lambda>" and ttl.__code__.co_argcount != 1:
         raise TypeError("@memoize needs a ttl, as in @memoize(600).")
-    make = functools.partial(
+    options_for = functools.partial(
         make_options,
         ttl=ttl,
         jitter=jitter,
@@ -225,21 +252,22 @@ def memoize(
         track=track,
         max_lag=max_lag,
     )
-    make(conf.Settings(), "either")  # so that a wrong argument raises at import
-    options = _Arguments(
-        key, cache, version, fallback, tags if callable(tags) else parse_tags(tags), make
-    )
+    # Check the arguments now, so that a wrong one raises at import rather than at the first call.
+    options_for(conf.Settings(), "either")
+    checked_tags = tags if callable(tags) else parse_tags(tags)
+    options = _MemoizeOptions(key, cache, version, fallback, checked_tags, options_for)
 
     def decorate(function: Callable[P, R]) -> Memoized[P, R]:
-        binds = "function"
+        binding = "function"
         if isinstance(function, classmethod | staticmethod):
-            binds, function = type(function).__name__, function.__func__
+            binding = type(function).__name__
+            function = function.__func__
         if not inspect.isroutine(inspect.unwrap(function)):
             raise TypeError(f"@memoize takes a function, not {function!r}. Put it below @property.")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"{dotted_name(function)} is a generator. Return a list to memoize it.")
         if function.__name__ == "<lambda>" and key is None:
             raise TypeError("A lambda has no name to be cached under. Use def, or pass key=.")
-        return Memoized(function, options, binds)
+        return Memoized(function, options, binding)
 
     return decorate

@@ -1,4 +1,9 @@
-"""An empty cache for one test, made by moving to unused names. Nothing is flushed."""
+"""An empty cache for one test, behind `EmptyCacheMixin` and the `empty_cache` fixture.
+
+Nothing is flushed, since the server may be shared with other tests or a running site. Each cache
+gets a random suffix on its KEY_PREFIX (on its LOCATION, if it is in memory), and what the test
+stored under that name is removed afterwards.
+"""
 
 import logging
 import secrets
@@ -22,31 +27,33 @@ logger = logging.getLogger("django_stampede")
 @contextmanager
 def empty_caches() -> Iterator[None]:
     """Within the block, each cache with one of our backends starts empty."""
-    # One for all aliases, so that two which share their keys still do. It has no colon, as
-    # django-redis takes a key's prefix to end at the first.
+    # All aliases get the same suffix, so that two which share their keys still do. It has no
+    # colon, because django-redis takes a key's prefix to end at the first one.
     suffix = f"-test-{secrets.token_hex(8)}"
 
-    def follow(*, setting: str, **kwargs: object) -> None:
-        if setting == "CACHES":  # the test overrides it
+    def on_setting_changed(*, setting: str, **kwargs: object) -> None:
+        if setting == "CACHES":  # the test has overridden CACHES, so empty the new ones too
             _empty_all(suffix, stack)
 
     with ExitStack() as stack:
         stack.callback(clear_bounded_dicts)
         _empty_all(suffix, stack)
         clear_bounded_dicts()
-        setting_changed.connect(follow)
+        setting_changed.connect(on_setting_changed)
         try:
             yield
         finally:
-            setting_changed.disconnect(follow)
+            setting_changed.disconnect(on_setting_changed)
 
 
 def _empty_all(suffix: str, stack: ExitStack) -> None:
     for alias, given in caches.settings.items():
-        is_done = any(str(given.get(name)).endswith(suffix) for name in ("LOCATION", "KEY_PREFIX"))
-        if is_done or not is_subclass(given.get("BACKEND"), StampedeBackend):
+        names = given.get("LOCATION"), given.get("KEY_PREFIX")
+        is_renamed = any(str(name).endswith(suffix) for name in names)
+        if is_renamed or not is_subclass(given.get("BACKEND"), StampedeBackend):
             continue
-        if isinstance(backend := get_cache(alias), locmem.LocMemStampedeCache):
+        backend = get_cache(alias)
+        if isinstance(backend, locmem.LocMemStampedeCache):
             stack.callback(locmem.discard_stores, suffix)
             stack.enter_context(_renamed(alias, "LOCATION", suffix))
         elif _ignores_prefix(backend):
@@ -62,13 +69,18 @@ def _empty_all(suffix: str, stack: ExitStack) -> None:
 
 def _ignores_prefix(backend: StampedeBackend) -> bool:
     make_key = backend.handle().make_key
-    with suppress(Exception):  # a KEY_FUNCTION may need a tenant, which the test has yet to choose
+    # A KEY_FUNCTION may raise here, if it needs a tenant that the test has not chosen yet.
+    with suppress(Exception):
         return make_key("key", None, "one") == make_key("key", None, "another")
     return False
 
 
 def _remove_keys(backend: StampedeBackend, suffix: str) -> None:
-    """Call it once the usual prefix is back: only from there are tags and leases plain keys."""
+    """Remove all that the test stored.
+
+    Call this after the usual prefix is restored. Under the test's own prefix, the store would
+    recognise the test's tags and leases as its own records, and not remove them as plain keys.
+    """
     try:
         drive(backend.handle().store.remove_matching(f"*{suffix}*", backend.scan_batch))
     except ERRORS as error:
@@ -77,12 +89,16 @@ def _remove_keys(backend: StampedeBackend, suffix: str) -> None:
 
 @contextmanager
 def _renamed(alias: str, setting: str, suffix: str) -> Iterator[None]:
-    """Changes the settings in place. With `override_settings`, pytest-django's `settings` fixture
-    could end after this, and bring the test's names back."""
-    given, backend = caches.settings[alias], get_cache(alias)
+    """Add `suffix` to one setting of a cache.
+
+    This changes the settings in place. If it used `override_settings`, pytest-django's `settings`
+    fixture could be torn down after it, and would then restore the test's names.
+    """
+    given = caches.settings[alias]
+    backend = get_cache(alias)
 
     def switch(name: object) -> None:
-        # First, or a refresh that is still running would go on under the other name.
+        # Stop background work first, or a running refresh would store under the new name.
         backend.handle().runtime.shut_down()
         given[setting] = name
         params = {key: value for key, value in given.items() if key not in ("BACKEND", "LOCATION")}

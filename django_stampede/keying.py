@@ -1,4 +1,9 @@
-"""Turning arguments into a key that is unambiguous, and the same in every process."""
+"""Turning arguments into a key that is unambiguous, and the same in every process.
+
+`spell()` writes a value out as text, and `digest()` shortens that text. `repr()` and `hash()` would
+not do: the first can be the same for different objects, and the second differs between processes.
+Stored keys depend on the exact text, so a change here makes existing entries unreachable.
+"""
 
 import dataclasses
 import datetime
@@ -18,7 +23,7 @@ _BY_REPR = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Unkeyable(TypeError):
-    pass
+    """A value is not plain data, so no key can be sure to identify it."""
 
 
 def digest(text: str) -> str:
@@ -33,13 +38,16 @@ def spell(value: Any) -> str:
     """Text that two values share only if they are the same data of the same type."""
     if type(value) in _BY_REPR:
         return repr(value)
-    kind = value.__class__  # not type(): request.user is a lazy stand-in
+    # For a lazy object such as `request.user`, `__class__` and isinstance() see what it wraps,
+    # while type() sees the wrapper.
+    kind = value.__class__
     if isinstance(value, Enum):
         return f"{dotted_name(kind)}({spell(value.value)})"
     if issubclass(type(value), str):
-        return repr("".join(str.__str__(value))) + _own_state(value, str)  # safe or not
+        # Reduce a subclass to its text, so that a SafeString has the key of the plain string.
+        return repr("".join(str.__str__(value))) + _own_state(value, str)
     if isinstance(value, str | Promise):
-        return repr("".join(str(value)))  # a lazy string is its text
+        return repr("".join(str(value)))  # a lazy string has the key of its current text
     if isinstance(value, Model):
         return _spell_model(value)
     if isinstance(value, list | tuple):
@@ -66,15 +74,17 @@ def spell(value: Any) -> str:
 
 
 def _spell_dict(value: dict[object, object]) -> str:
-    # dict.items: a QueryDict's own would give only the last value of each key.
+    # Call dict.items(), because a QueryDict's own items() gives only the last value of each key.
     pairs = sorted(f"{spell(k)}:{spell(v)}" for k, v in dict.items(value))
-    # Where a class compares in its own way, as OrderedDict does, the order may count.
+    # If a class has its own __eq__, as OrderedDict does, the order of the keys may matter too.
+    # Counter has one, but is known to ignore the order.
     state = "" if isinstance(value, Counter) else _own_state(value, dict)
-    return f"{{{','.join(pairs)}}}{state}{spell(list(value)) if state else ''}"
+    order = spell(list(value)) if state else ""
+    return "{" + ",".join(pairs) + "}" + state + order
 
 
 def _own_state(value: object, base: type) -> str:
-    """What else can make two instances of a subclass unequal."""
+    """Spell the class and attributes of a subclass whose own `__eq__` may compare them."""
     kind: type = value.__class__
     if kind.__eq__ is base.__eq__:
         return ""
@@ -90,6 +100,7 @@ def _spell_model(instance: Model) -> str:
     pk = instance.pk
     if not isinstance(pk, tuple):
         pk = instance._meta.pk.to_python(pk)  # Model(pk="7") is the row Model(pk=7)
-    # Where it is written, so that a replica's row is its primary's.
+    # Name the database that the row is written to, so that it has the same key when it was read
+    # from a replica.
     database = router.db_for_write(instance.__class__, instance=instance)
     return f"{label}({spell(pk)})" + ("" if database == DEFAULT_DB_ALIAS else f"@{database!r}")

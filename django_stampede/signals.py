@@ -1,3 +1,5 @@
+"""The `cache_event` signal, which tells a project's monitoring what each cache is doing."""
+
 import logging
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +8,7 @@ from django.dispatch import Signal
 
 logger = logging.getLogger("django_stampede")
 
-Kind = Literal[
+CacheEventKind = Literal[
     "hit", "stale", "rebuilt", "waited", "failed", "fenced", "timeout", "dropped", "outage",
     "recovered", "bypass",
 ]  # fmt: skip
@@ -16,13 +18,15 @@ cache_event = Signal()
 
 @dataclass(frozen=True, slots=True)
 class CacheEvent:
-    kind: Kind
+    """What a receiver of `cache_event` gets as `event`."""
+
+    kind: CacheEventKind
     alias: str
     key: str | None
     duration: float = 0.0
     error: BaseException | None = None
     age: float | None = None
-    reason: str = ""  # of a bypass, as in Cache-Status
+    reason: str = ""  # why a request bypassed the cache, as in the Cache-Status header
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +38,7 @@ class Emitter:
 
     def __call__(
         self,
-        kind: Kind,
+        kind: CacheEventKind,
         key: str | None,
         duration: float = 0.0,
         error: BaseException | None = None,

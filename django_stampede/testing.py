@@ -1,4 +1,8 @@
-"""Helpers for your own tests. They work in a `TestCase`, whose rows no other connection sees."""
+"""Helpers for a project's own tests.
+
+They work in a `TestCase`, whose rows no other database connection can see: they run code on the
+test's own thread, or lend its connections to the threads that they start.
+"""
 
 import asyncio
 import threading
@@ -24,14 +28,14 @@ from django_stampede.runtime.executors import is_async
 T = TypeVar("T")
 STATUSES = ("hit", "stale", "miss", "stored", "collapsed", "bypass")
 MAX_CALLERS = 1000
-START_LIMIT = 60
+START_TIMEOUT = 60  # seconds for all of a stampede's threads to start
 
 
 class EmptyCacheMixin(unittest.TestCase):
     """Gives each test of a `TestCase` an empty cache, from before `setUp` until its cleanups."""
 
-    # Being a TestCase, it works at any place among the bases. And it wraps `setUp` rather than
-    # override it, as many a `setUp` does not call super().
+    # The mixin is itself a TestCase, so that it works at any position among a class's bases. It
+    # wraps `setUp` instead of overriding it, because a test's own `setUp` may not call super().
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
         set_up = self.setUp
 
@@ -43,7 +47,7 @@ class EmptyCacheMixin(unittest.TestCase):
             return super().run(result)
 
 
-class Refresh:
+class CapturedRefresh:
     """A background refresh that was held back. Call it to run it."""
 
     def __init__(self, job: scheduler.Job) -> None:
@@ -60,26 +64,27 @@ class Refresh:
 class capture_refreshes:
     """Hold back background refreshes, and with `execute` run them at the end, on this thread.
 
-    Gives the list of them. In an async test, use `async with`.
+    The `with` statement gives the list of refreshes. In an async test, use `async with`.
     """
 
     def __init__(self, execute: bool = True) -> None:
         self._execute = execute
-        self._refreshes: list[Refresh] = []
+        self._refreshes: list[CapturedRefresh] = []
         self._jobs: list[scheduler.Job] = []
 
     def _capture(self, job: scheduler.Job) -> None:
         self._jobs.append(job)
-        self._refreshes.append(Refresh(job))
+        self._refreshes.append(CapturedRefresh(job))
 
-    def __enter__(self) -> list[Refresh]:
+    def __enter__(self) -> list[CapturedRefresh]:
         scheduler.captures.append(self._capture)
         return self._refreshes
 
     def __exit__(self, exc_type: type[BaseException] | None, *details: object) -> None:
         try:
             if self._execute and exc_type is None:
-                for job in self._jobs:  # grows if a refresh reads something stale itself
+                # The list grows during the loop if a refresh itself reads something stale.
+                for job in self._jobs:
                     if not job.done.is_set:
                         job.run()
         finally:
@@ -87,7 +92,7 @@ class capture_refreshes:
             for job in self._jobs:
                 job.owner.complete(job)
 
-    async def __aenter__(self) -> list[Refresh]:
+    async def __aenter__(self) -> list[CapturedRefresh]:
         return self.__enter__()
 
     async def __aexit__(self, exc_type: type[BaseException] | None, *details: object) -> None:
@@ -106,13 +111,17 @@ def make_stale(key_or_url: str, *, cache: str | None = None, version: int | None
 def assert_cache_status(
     response: HttpResponseBase, expected: str, detail: str | None = None
 ) -> None:
-    """`expected` is "hit" (a fresh one), "stale", "miss", "stored", "collapsed" or "bypass"."""
+    """Assert what the response's Cache-Status header says that the cache did.
+
+    `expected` is "hit" (a fresh one), "stale", "miss", "stored", "collapsed" or "bypass".
+    """
     conf.one_of(STATUSES, expected, "The expected status")
     header = response.get(HEADER, "")
+    # The header has an item for each cache that the response passed through.
     ours = next((item for item in header.split(", ") if item.startswith(f"{CACHE_NAME};")), "")
     params = dict(param.partition("=")[::2] for param in ours.split("; ")[1:])
     is_stale = params.get("ttl", "").startswith("-")
-    holds = {
+    matches = {
         "hit": "hit" in params and not is_stale,
         "stale": is_stale,
         "miss": params.get("fwd") in ("uri-miss", "stale"),
@@ -120,7 +129,7 @@ def assert_cache_status(
         "collapsed": "collapsed" in params,
         "bypass": params.get("fwd") == "bypass",
     }[expected]
-    if not holds or detail not in (None, params.get("detail")):
+    if not matches or detail not in (None, params.get("detail")):
         wanted = f"{expected} with detail={detail}" if detail else expected
         raise AssertionError(f"Expected {wanted}, but {HEADER} is {header or None!r}.")
 
@@ -144,10 +153,10 @@ def _in_threads(fn: Callable[[], T], callers: int) -> list[T]:
     start = threading.Barrier(callers)
 
     def call() -> T:
-        with borrow():
-            start.wait(START_LIMIT)
+        with borrow_connections():
+            start.wait(START_TIMEOUT)
             return fn()
 
-    with shared_transactions() as borrow, ThreadPoolExecutor(callers) as pool:
+    with shared_transactions() as borrow_connections, ThreadPoolExecutor(callers) as pool:
         calls = [pool.submit(call) for _ in range(callers)]
     return [done.result() for done in calls]

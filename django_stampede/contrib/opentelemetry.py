@@ -20,7 +20,7 @@ def instrument(meter_provider: metrics.MeterProvider | None = None) -> None:
     )
 
     def record(sender: object, event: CacheEvent, **kwargs: object) -> None:
-        # Never the key: there is no bound on keys, and they can name people.
+        # The key is not a label: keys are unbounded in number, and can contain personal data.
         labels = {"kind": event.kind, "alias": event.alias}
         if event.reason:
             labels["reason"] = event.reason
@@ -28,9 +28,10 @@ def instrument(meter_provider: metrics.MeterProvider | None = None) -> None:
         if event.duration:
             durations.record(event.duration, labels)
 
-    uninstrument()
+    uninstrument()  # a second call replaces the first one's receiver
     cache_event.connect(record, weak=False, dispatch_uid=_RECEIVER)
 
 
 def uninstrument() -> None:
+    """Stop recording."""
     cache_event.disconnect(dispatch_uid=_RECEIVER)

@@ -9,12 +9,13 @@ from django_stampede.hooks import private
 
 
 def write(out: OutputWrapper, text: str) -> None:
-    """Neither a key that the terminal cannot show nor a reader who has gone may end the run."""
+    """Write a line. Neither a character that cannot be encoded nor a closed pipe ends the run."""
     encoding = getattr(out, "encoding", None) or "utf-8"
     try:
         out.write(text.encode(encoding, "backslashreplace").decode(encoding))
         out.flush()
     except BrokenPipeError:
-        # Python flushes once more as it exits.
+        # The reader has gone, as in `| head`. Python flushes the stream again at exit, which
+        # would print a traceback, so point the stream at the null device.
         with open(os.devnull, "w") as nowhere, suppress(OSError):
             os.dup2(nowhere.fileno(), private.raw_stream(out).fileno())

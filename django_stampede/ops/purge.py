@@ -1,4 +1,8 @@
-"""Purging by hand, for `purge_cache` and the admin page: check everything, then say what it did."""
+"""Purging by hand, for `purge_cache` and the admin page.
+
+`plan()` checks all of the input and returns the steps, so that a typo purges nothing. `run()` then
+carries them out, and describes each in a sentence.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,21 +27,25 @@ class PurgeFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Step:
+class PurgeStep:
     """One thing to purge from one cache."""
 
     target: str
     alias: str
     soft: bool
-    act: Callable[[], bool | None]  # False if it knows that there was nothing
+    # Returns whether there was anything to purge, or None if the store cannot tell.
+    action: Callable[[], bool | None]
 
     def run(self) -> str:
-        """Gives a sentence on what was done."""
-        if (backend := get_cache_unless_dummy(self.alias)) is None:
+        """Purge the target, and return a sentence that says what was done."""
+        backend = get_cache_unless_dummy(self.alias)
+        if backend is None:
             return f"Nothing to purge for {self.target}: the cache {self.alias!r} is a DummyCache."
-        found = self.act()
-        # With ON_OUTAGE "memory" it is only queued, and lost if this process ends first.
-        if isinstance(outage := backend.handle().runtime.backlog, Outage) and outage.backlog:
+        found = self.action()
+        # With ON_OUTAGE "memory", a purge during an outage is only queued. It would be lost if
+        # this process ended before Redis came back, so report it as a failure.
+        outage = backend.handle().runtime.backlog
+        if isinstance(outage, Outage) and outage.backlog:
             raise ConnectionError("Redis cannot be reached.")
         if found is False:
             return f"Did not find {self.target} in the cache {self.alias!r}."
@@ -54,25 +62,30 @@ def plan(
     pages: bool,
     soft: bool,
     cache: str | None = None,
-) -> list[Step]:
-    """Purges nothing. Raises `ValidationError` with every problem, by the argument's name."""
-    for_pages, for_values = cache or site_settings().cache, cache or DEFAULT_CACHE_ALIAS
-    # A view or a fragment can name any cache.
-    everywhere = [cache] if cache else list(filter(runtime_of, settings.CACHES)) or [for_values]
-    steps: list[Step] = []
+) -> list[PurgeStep]:
+    """Return the steps of a purge, without running any.
 
-    def add(target: str, alias: str, act: Callable[[], bool | None]) -> None:
-        steps.append(Step(target, alias, soft, act))
+    Raises `ValidationError` with every problem, keyed by the name of the argument that has it.
+    """
+    url_alias = cache or site_settings().cache
+    key_alias = cache or DEFAULT_CACHE_ALIAS
+    # A view or a fragment can name any cache, so tags and pages are purged from all of ours.
+    all_aliases = [cache] if cache else list(filter(runtime_of, settings.CACHES)) or [key_alias]
+    steps: list[PurgeStep] = []
+
+    def add(target: str, alias: str, action: Callable[[], bool | None]) -> None:
+        steps.append(PurgeStep(target, alias, soft, action))
 
     for url in dict.fromkeys(urls):
-        add(f"the URL {url!r}", for_pages, partial(invalidate_url, url, soft=soft, cache=for_pages))
+        add(f"the URL {url!r}", url_alias, partial(invalidate_url, url, soft=soft, cache=url_alias))
     for tag in dict.fromkeys(tags):
-        for alias in everywhere:
+        for alias in all_aliases:
             add(f"the tag {tag!r}", alias, partial(_purge_tag, alias, tag, soft))
     for key in dict.fromkeys(keys):
-        add(f"the key {key!r}", for_values, partial(_purge_key, for_values, key, soft))
-    for alias in everywhere if pages else ():
-        add("all pages and fragments", alias, partial(invalidate_pages, soft=soft, cache=alias))
+        add(f"the key {key!r}", key_alias, partial(_purge_key, key_alias, key, soft))
+    if pages:
+        for alias in all_aliases:
+            add("all pages and fragments", alias, partial(invalidate_pages, soft=soft, cache=alias))
 
     problems = {
         "urls": _problems(urls, tags_for_url),
@@ -86,8 +99,8 @@ def plan(
     return steps
 
 
-def run(steps: Sequence[Step]) -> Iterator[str]:
-    """A sentence for each step, as it is done. It stops at the first failure."""
+def run(steps: Sequence[PurgeStep]) -> Iterator[str]:
+    """Run the steps, and yield a sentence after each. The first failure raises `PurgeFailed`."""
     for done, step in enumerate(steps, 1):
         try:
             sentence = step.run()
@@ -106,20 +119,22 @@ def _purge_tag(alias: str, tag: str, soft: bool) -> None:
 
 def _purge_key(alias: str, key: str, soft: bool) -> bool:
     backend = get_cache(alias)
-    if (found := backend.mark_stale(key) if soft else backend.delete(key)) is None:
+    found = backend.mark_stale(key) if soft else backend.delete(key)
+    if found is None:
         raise ConnectionError("Redis did not confirm it, and IGNORE_EXCEPTIONS hides the reason.")
     return bool(found)
 
 
 def _problems(items: Iterable[str], check: Callable[[str], object]) -> list[str]:
+    """A message for each item that `check` refuses. Each message names its item."""
     problems = []
     for item in items:
         try:
-            item.encode()
+            item.encode()  # raises for the surrogates that undecodable arguments become
             check(item)
         except (ValueError, ImproperlyConfigured) as error:
-            names_it = repr(item[:40])[:-1] in str(error)
-            problems.append(str(error) if names_it else f"{item!r} cannot be used: {error}")
+            names_item = repr(item[:40])[:-1] in str(error)
+            problems.append(str(error) if names_item else f"{item!r} cannot be used: {error}")
     return problems
 
 

@@ -60,7 +60,7 @@ def test_each_public_name_is_in_the_manual():
     check_ids = re.findall(r'id="stampede\.(\w+)"', inspect.getsource(checks))
     expected = {
         "reference.md": [*django_stampede.__all__, *keys, *check_ids],
-        "monitoring.md": [*get_args(signals.Kind), *flags_in(cache_stats)],
+        "monitoring.md": [*get_args(signals.CacheEventKind), *flags_in(cache_stats)],
         "warming.md": flags_in(Command) + flags_in(sources),
     }
     texts = {page: (DOCS / page).read_text() for page in expected}

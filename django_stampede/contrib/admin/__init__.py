@@ -1,4 +1,9 @@
-"""The cache's page in Django's admin."""
+"""The cache's page in Django's admin.
+
+`django_stampede/admin.py` calls `register()`. The admin lists only models, so `models.py` has one
+without a table, and `page.py` replaces that model's list view with ours. A GET shows
+`statistics.py`'s figures and chart. A POST validates `forms.PurgeForm` and runs `ops.purge`.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -11,16 +16,19 @@ if TYPE_CHECKING:
 
 
 def is_wanted() -> bool:
-    """Only where a cache names STATS. The page's permissions shift the ids of those that are made
-    after them, which would break the fixtures of a site that has asked for nothing."""
+    """Whether the site has the admin, and a cache whose settings mention STATS.
+
+    The page adds two permissions, which shifts the ids of those that are created after them. That
+    would break the fixtures of a site that never asked for the page.
+    """
     given = (cache.get("STAMPEDE") for cache in settings.CACHES.values())
-    names_stats = any(isinstance(each, Mapping) and "STATS" in each for each in given)
-    return names_stats and apps.is_installed("django.contrib.admin")
+    mentions_stats = any(isinstance(each, Mapping) and "STATS" in each for each in given)
+    return mentions_stats and apps.is_installed("django.contrib.admin")
 
 
 def register(site: "AdminSite") -> None:
     """Put the page on an admin site, unless it is there already."""
-    # Not at the top: importing the model is what makes it exist.
+    # Imported here, because importing the model registers it, and with it the permissions.
     from django_stampede.contrib.admin.models import Cache
     from django_stampede.contrib.admin.page import CacheAdmin
 

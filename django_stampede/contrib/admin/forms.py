@@ -1,3 +1,5 @@
+"""The purge form."""
+
 from typing import Any
 
 from django import forms
@@ -11,7 +13,7 @@ MAX_CHARACTERS = 50_000
 
 
 class LinesField(forms.CharField):
-    """Some names, one on each line."""
+    """A text area that cleans to a list of its non-blank lines."""
 
     def __init__(self, label: str, help_text: str) -> None:
         widget = forms.Textarea({"rows": 2, "spellcheck": "false", "autocapitalize": "off"})
@@ -24,7 +26,8 @@ class LinesField(forms.CharField):
         )
 
     def clean(self, value: object) -> list[str]:
-        lines = [name for line in super().clean(value).split("\n") if (name := line.strip())]
+        text = super().clean(value)
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
         if len(lines) > MAX_LINES:
             raise forms.ValidationError(f"At most {MAX_LINES} at once, but these are {len(lines)}.")
         return lines
@@ -42,11 +45,12 @@ class PurgeForm(forms.Form):
         help_text="Visitors get the old copy while a new one is built. Easier on a busy site.",
         required=False,
     )
-    steps: list[purge.Step]
+    steps: list[purge.PurgeStep]
 
     def __init__(self, data: Any = None) -> None:
         super().__init__(data, label_suffix="")
-        if len(aliases := list(filter(runtime_of, settings.CACHES))) > 1:
+        aliases = list(filter(runtime_of, settings.CACHES))
+        if len(aliases) > 1:
             choices = [("", "The usual one for each"), *((alias, alias) for alias in aliases)]
             self.fields["cache"] = forms.ChoiceField(label="Cache", choices=choices, required=False)
 
@@ -57,6 +61,5 @@ class PurgeForm(forms.Form):
             self.steps = purge.plan(**self.cleaned_data)
         except forms.ValidationError as error:
             for name, problems in error.message_dict.items():
-                self.add_error(
-                    name if name in self.fields else None, forms.ValidationError(problems)
-                )
+                field = name if name in self.fields else None
+                self.add_error(field, forms.ValidationError(problems))

@@ -1,15 +1,17 @@
+"""A model without a table, which gives the page its permissions and its place in the admin."""
+
 from django.db import models
 
 
 class NoRows(models.Manager["Cache"]):
-    """Lets `dumpdata`, and whatever else reads every model, pass without a table."""
+    """Never queries, so that `dumpdata` and other code that reads every model still work."""
 
     def get_queryset(self) -> models.QuerySet["Cache"]:
         return super().get_queryset().none()
 
 
 class Cache(models.Model):
-    """What the admin's index, permissions and log need to refer to. It has no table."""
+    """Stands for the cache in the admin's index, permissions and log."""
 
     id: "models.AutoField[int, int]" = models.AutoField(primary_key=True)
 

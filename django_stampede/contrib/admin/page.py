@@ -1,3 +1,5 @@
+"""The admin page's view and permissions."""
+
 from typing import TYPE_CHECKING, Any, cast
 
 from django.contrib import admin, messages
@@ -11,13 +13,15 @@ from django.utils.text import Truncator
 
 from django_stampede.contrib.admin.forms import PurgeForm
 from django_stampede.contrib.admin.models import Cache
-from django_stampede.contrib.admin.statistics import statistics
+from django_stampede.contrib.admin.statistics import statistics_context
 from django_stampede.decorators import cache_exempt
 from django_stampede.ops import purge
 
-VIEW, PURGE = "django_stampede.view_cache", "django_stampede.purge_cache"
-MAX_MESSAGES = 5  # they may have to fit in a cookie
-LONGEST_MESSAGE = 200  # and in the log's object_repr
+VIEW = "django_stampede.view_cache"
+PURGE = "django_stampede.purge_cache"
+# Messages may have to fit in a cookie, and the log's `object_repr` holds 200 characters.
+MAX_MESSAGES = 5
+LONGEST_MESSAGE = 200
 
 if TYPE_CHECKING:
     from django.contrib.auth.models import PermissionsMixin
@@ -27,7 +31,7 @@ else:
     ModelAdmin = admin.ModelAdmin
 
 
-def _may(request: HttpRequest, permission: str) -> bool:
+def _has_permission(request: HttpRequest, permission: str) -> bool:
     return cast("PermissionsMixin", request.user).has_perm(permission)
 
 
@@ -38,7 +42,7 @@ class CacheAdmin(ModelAdmin):
         return [url for url in super().get_urls() if str(url.name).endswith("_changelist")]
 
     def has_view_permission(self, request: HttpRequest, obj: Cache | None = None) -> bool:
-        return _may(request, VIEW) or _may(request, PURGE)
+        return _has_permission(request, VIEW) or _has_permission(request, PURGE)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -54,8 +58,10 @@ class CacheAdmin(ModelAdmin):
     def changelist_view(
         self, request: HttpRequest, extra_context: dict[str, Any] | None = None
     ) -> HttpResponse:
-        is_post, may_purge = request.method == "POST", _may(request, PURGE)
-        if not (may_purge if is_post else self.has_view_permission(request)):
+        is_post = request.method == "POST"
+        may_purge = _has_permission(request, PURGE)
+        is_allowed = may_purge if is_post else self.has_view_permission(request)
+        if not is_allowed:
             raise PermissionDenied
         form = PurgeForm(request.POST if is_post else None)
         if form.is_valid() and self._purge(request, form):
@@ -63,7 +69,7 @@ class CacheAdmin(ModelAdmin):
         request.current_app = self.admin_site.name
         context = {
             **self.admin_site.each_context(request),
-            **(statistics(request.GET) if _may(request, VIEW) else {}),
+            **(statistics_context(request.GET) if _has_permission(request, VIEW) else {}),
             "title": "Cache",
             "subtitle": None,
             "opts": self.opts,
@@ -73,9 +79,10 @@ class CacheAdmin(ModelAdmin):
         return TemplateResponse(request, "stampede/admin/page.html", context)
 
     def _purge(self, request: HttpRequest, form: PurgeForm) -> bool:
-        """After a failure, the form keeps what was typed."""
+        """Run the form's steps, and return whether all succeeded. A failure is a form error."""
         done: list[str] = []
         try:
+            # extend() keeps the sentences that came before a failure.
             done.extend(purge.run(form.steps))
         except purge.PurgeFailed as error:
             form.add_error(None, str(error))
@@ -86,14 +93,15 @@ class CacheAdmin(ModelAdmin):
         short = [Truncator(sentence).chars(LONGEST_MESSAGE) for sentence in done]
         for sentence in short[:MAX_MESSAGES]:
             self.message_user(request, sentence, messages.SUCCESS)
-        if more := len(done[MAX_MESSAGES:]):
+        more = len(done) - MAX_MESSAGES
+        if more > 0:
             self.message_user(request, f"And {more} more.", messages.SUCCESS)
         if done:
             _log(request, done)
 
 
 def _log(request: HttpRequest, done: list[str]) -> None:
-    # Not at the top, so that a site can be set up where the admin's models are not loaded.
+    # Imported here, because `register()` may run before the admin's models are loaded.
     from django.contrib.admin.models import DELETION, LogEntry
 
     LogEntry.objects.create(

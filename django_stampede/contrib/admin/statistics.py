@@ -1,17 +1,40 @@
-"""What the page shows of the statistics, as its query string chooses."""
+"""The statistics on the admin page: the choices in its query string, and the chart's layout.
 
-from collections.abc import Mapping
+Positions in the chart are percentages, so that its text keeps its size on a phone. They are
+strings, so that no locale formats them with a decimal comma.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from django.core.cache import DEFAULT_CACHE_ALIAS
 from django.utils.http import urlencode
 
-from django_stampede.contrib.admin.chart import chart_of
-from django_stampede.ops.stats.reading import StatsUnavailable, counting_aliases
-from django_stampede.ops.stats.summary import KINDS, summarize
+from django_stampede.ops.stats.summary import (
+    KINDS,
+    Counts,
+    StatsUnavailable,
+    counting_aliases,
+    summarize,
+)
 
-# Each with its hours, the minutes in a bar, and the bars between two labels.
-PERIODS = {"24 hours": (24, 30, 12), "6 hours": (6, 10, 12), "1 hour": (1, 2, 15)}
+
+class ChartScale(NamedTuple):
+    """How the chart shows a period."""
+
+    hours: int
+    minutes_per_bar: int
+    bars_per_label: int
+
+
+PERIODS = {
+    "24 hours": ChartScale(24, 30, 12),
+    "6 hours": ChartScale(6, 10, 12),
+    "1 hour": ChartScale(1, 2, 15),
+}
+RESULTS = "hit", "stale", "miss", "bypass"
+GAP = 0.15  # between two bars, as a share of a bar's width
 EVERYTHING = "everything"
 
 
@@ -23,7 +46,42 @@ class Link(NamedTuple):
     is_chosen: bool
 
 
-def statistics(query: Mapping[str, object]) -> dict[str, object]:
+class Segment(NamedTuple):
+    """One result's share of a bar."""
+
+    result: str
+    y: str
+    height: str
+
+
+class Bar(NamedTuple):
+    """One step of time that had traffic."""
+
+    start: datetime
+    counts: Counts
+    x: str
+    width: str
+    segments: list[Segment]
+    traffic: Segment  # as a share of the busiest step's
+
+
+class Label(NamedTuple):
+    """A time below the chart."""
+
+    time: datetime
+    x: str
+
+
+class Chart(NamedTuple):
+    """The shares of each result over time, and the traffic below them."""
+
+    bars: list[Bar]
+    labels: list[Label]
+    busiest: int
+
+
+def statistics_context(query: Mapping[str, object]) -> dict[str, object]:
+    """The template's context. A choice that is missing or unknown falls back to the first."""
     offered = {
         "cache": counting_aliases() or [DEFAULT_CACHE_ALIAS],
         "period": list(PERIODS),
@@ -37,18 +95,21 @@ def statistics(query: Mapping[str, object]) -> dict[str, object]:
         name: [Link(v, urlencode({**chosen, name: v}), v == chosen[name]) for v in values]
         for name, values in offered.items()
     }
-    hours, step, bars_per_label = PERIODS[chosen["period"]]
+    scale = PERIODS[chosen["period"]]
     try:
-        summary = summarize(chosen["cache"], hours=hours, step_minutes=step)
+        summary = summarize(chosen["cache"], hours=scale.hours, step_minutes=scale.minutes_per_bar)
     except StatsUnavailable as error:
         return {"links": links, "unavailable": str(error)}
     kind = next((kind for kind in KINDS if kind == chosen["kind"]), None)
-    timeline = [(p.start, p.by_kind[kind] if kind else p.counts) for p in summary.timeline]
+    timeline = [
+        (period.start, period.by_kind[kind] if kind else period.counts)
+        for period in summary.timeline
+    ]
     return {
         "links": links,
         "summary": summary,
         "time_saved": _duration(summary.seconds_saved),
-        "chart": chart_of(timeline, bars_per_label),
+        "chart": _chart(timeline, scale.bars_per_label),
     }
 
 
@@ -57,3 +118,42 @@ def _duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:,.1f} {unit}"
     return f"{seconds:.1f} seconds"
+
+
+def _chart(timeline: Sequence[tuple[datetime, Counts]], bars_per_label: int) -> Chart:
+    width = 1 / len(timeline)
+    busiest = max(counts.total for _, counts in timeline)
+    bars = [
+        Bar(
+            start,
+            counts,
+            _percent((index + GAP / 2) * width),
+            _percent((1 - GAP) * width),
+            list(_stack(counts)),
+            _segment("traffic", 0, counts.total / busiest),
+        )
+        for index, (start, counts) in enumerate(timeline)
+        if counts.total
+    ]
+    # A label's text runs to the right of its mark, so the last sixth of the chart has none.
+    labelled = range(0, len(timeline) * 5 // 6, bars_per_label)
+    labels = [Label(timeline[index][0], _percent(index * width)) for index in labelled]
+    return Chart(bars, labels, busiest)
+
+
+def _stack(counts: Counts) -> Iterator[Segment]:
+    below = 0.0
+    for result in RESULTS:
+        share = getattr(counts, result) / counts.total
+        if share:
+            yield _segment(result, below, share)
+            below += share
+
+
+def _segment(result: str, below: float, share: float) -> Segment:
+    # In SVG, y counts from the top. abs() keeps a rounding error from giving "-0.00%".
+    return Segment(result, _percent(abs(1 - below - share)), _percent(share))
+
+
+def _percent(share: float) -> str:
+    return f"{share:.2%}"

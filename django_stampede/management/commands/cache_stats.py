@@ -1,3 +1,5 @@
+"""`manage.py cache_stats`. The figures come from `ops.stats`."""
+
 import json
 from typing import Any
 
@@ -7,9 +9,8 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django_stampede.core.counts import HOURS_KEPT
 from django_stampede.locmem import LocMemStampedeCache
 from django_stampede.management.output import write
-from django_stampede.ops.stats.reading import StatsUnavailable
 from django_stampede.ops.stats.report import as_data, lines
-from django_stampede.ops.stats.summary import summarize
+from django_stampede.ops.stats.summary import StatsUnavailable, summarize
 from django_stampede.ops.warm.report import printable
 
 
@@ -28,8 +29,10 @@ class Command(BaseCommand):
         add("--top", type=int, default=10, help="How many views and tables to list. Default: 10.")
         add("--json", action="store_true", help="Print one JSON object.")
 
-    def handle(self, *args: Any, **given: Any) -> None:
-        alias, hours, top = given["cache"], given["hours"], given["top"]
+    def handle(self, *args: Any, **options: Any) -> None:
+        alias = options["cache"]
+        hours = options["hours"]
+        top = options["top"]
         if not 0 <= hours <= HOURS_KEPT:
             raise CommandError(f"--hours must be from 0 to {HOURS_KEPT}. No more is kept.")
         if top < 1:
@@ -44,7 +47,7 @@ class Command(BaseCommand):
                 "LocMemStampedeCache keeps its statistics in each process, so this command cannot "
                 "see the server's. The admin page can.",
             )
-        if given["json"]:
+        if options["json"]:
             write(self.stdout, json.dumps(as_data(summary)))
         else:
             write(self.stdout, "\n".join(map(printable, lines(summary))))

@@ -1,3 +1,5 @@
+"""`manage.py purge_cache`. The work is done by `ops.purge`."""
+
 from typing import Any
 
 from django.core.cache import caches
@@ -8,8 +10,9 @@ from django_stampede.locmem import LocMemStampedeCache
 from django_stampede.management.output import write
 from django_stampede.ops import purge
 from django_stampede.ops.warm.report import printable
+from django_stampede.ops.warm.sources import as_list
 
-BAD_INPUT = 2
+EXIT_BAD_INPUT = 2
 
 
 class Command(BaseCommand):
@@ -39,16 +42,16 @@ class Command(BaseCommand):
     def handle(self, *args: str, **options: Any) -> None:
         try:
             steps = purge.plan(
-                urls=_listed(options["url"]),
-                tags=_listed(options["tag"]),
-                keys=_listed(options["key"]),
+                urls=as_list(options["url"]),
+                tags=as_list(options["tag"]),
+                keys=as_list(options["key"]),
                 pages=options["pages"],
                 soft=options["soft"],
                 cache=options["cache"],
             )
         except ValidationError as error:
             lines = "Nothing was purged.", *map(printable, error.messages)
-            raise CommandError("\n".join(lines), returncode=BAD_INPUT) from error
+            raise CommandError("\n".join(lines), returncode=EXIT_BAD_INPUT) from error
         for alias in sorted({step.alias for step in steps}):
             if isinstance(caches[alias], LocMemStampedeCache):
                 write(
@@ -60,8 +63,3 @@ class Command(BaseCommand):
                     write(self.stdout, sentence)
         except purge.PurgeFailed as error:
             raise CommandError(printable(str(error))) from error
-
-
-def _listed(given: str | list[str]) -> list[str]:
-    """`call_command(tag="news")` passes a string, which is not to be purged letter by letter."""
-    return [given] if isinstance(given, str) else given

@@ -1,3 +1,5 @@
+"""`manage.py warm_cache`. The work is done by `ops.warm`."""
+
 import inspect
 import itertools
 import json
@@ -19,13 +21,14 @@ from django_stampede.management.output import write
 from django_stampede.ops.warm.keys import key_tasks
 from django_stampede.ops.warm.pages import page_tasks
 from django_stampede.ops.warm.registry import Warmer, discover
-from django_stampede.ops.warm.report import Report, Result, printable
+from django_stampede.ops.warm.report import Result, WarmReport, printable
 from django_stampede.ops.warm.runner import Run, Task, run_tasks
 from django_stampede.ops.warm.sources import add_url_arguments, read_url_sources
 from django_stampede.ops.warm.urls import BadSource
 
 MAX_CONCURRENCY = 256
-INTERRUPTED = 130
+EXIT_INTERRUPTED = 130  # what a shell reports after Ctrl-C
+_NO_WARMERS = "There are no warmers. Write one with @warmer in an app's warmers.py."
 
 
 class Command(BaseCommand):
@@ -48,30 +51,35 @@ class Command(BaseCommand):
         add("--list", action="store_true", help="List the warmers.")
         add("--json", action="store_true", help="Print the summary as one JSON object.")
 
-    def handle(self, *args: Any, **given: Any) -> None:
+    def handle(self, *args: Any, **options: Any) -> None:
         warmers = discover()
-        if given["list"]:
-            self._list(warmers, given["json"])
+        if options["list"]:
+            self._list(warmers, options["json"])
             return
-        run = _options(given)
+        run = _parse_run(options)
         try:
-            tasks = _tasks(given, warmers, run)
+            tasks = _tasks(options, warmers, run)
         except BadSource as problem:
             raise CommandError(printable(str(problem))) from None
-        report = self._run(
-            tasks, run, 0 if given["json"] else given["verbosity"], not given["json"]
-        )
-        if given["json"]:
+        report = self._run(tasks, run, options["verbosity"], options["json"])
+        if options["json"]:
             write(self.stdout, json.dumps(report.as_data()))
-        elif given["verbosity"] or report.counts["failed"] or report.interrupted:
-            write(self.stdout if given["verbosity"] else self.stderr, "\n".join(report.lines()))
+        elif options["verbosity"] or report.counts["failed"] or report.interrupted:
+            write(self.stdout if options["verbosity"] else self.stderr, "\n".join(report.lines()))
         if report.interrupted:
-            raise CommandError("Interrupted.", returncode=INTERRUPTED)
-        if failed := report.counts["failed"]:
+            raise CommandError("Interrupted.", returncode=EXIT_INTERRUPTED)
+        failed = report.counts["failed"]
+        if failed:
             raise CommandError(f"{failed} failed.", returncode=1)
 
-    def _run(self, tasks: Iterable[Task | Result], run: Run, verbosity: int, warns: bool) -> Report:
-        report, terminal = Report(run.dry_run), private.raw_stream(self.stderr)
+    def _run(
+        self, tasks: Iterable[Task | Result], run: Run, verbosity: int, as_json: bool
+    ) -> WarmReport:
+        """Run the tasks, and show their progress as far as `verbosity` asks for it."""
+        if as_json:
+            verbosity = 0  # the JSON object must be all that is printed
+        report = WarmReport(run.dry_run)
+        terminal = private.raw_stream(self.stderr)
         hidden = not (verbosity and self.stderr.isatty())
         with tqdm(file=terminal, disable=hidden, leave=False, unit=" entries") as progress:
 
@@ -80,7 +88,7 @@ class Command(BaseCommand):
                 progress.update()
                 if result.outcome == "warning":
                     progress.clear()
-                    if warns:
+                    if not as_json:
                         write(self.stderr, printable(f"Warning: {result.target}: {result.reason}"))
                 elif verbosity > 1 or (verbosity and result.outcome == "due"):
                     progress.clear()
@@ -116,34 +124,39 @@ class Command(BaseCommand):
             write(self.stdout, _NO_WARMERS)
 
 
-_NO_WARMERS = "There are no warmers. Write one with @warmer in an app's warmers.py."
-
-
-def _options(given: Mapping[str, Any]) -> Run:
-    jitter, rate = given["jitter"], given["rate"]
+def _parse_run(options: Mapping[str, Any]) -> Run:
+    jitter = options["jitter"]
+    rate = options["rate"]
     try:
         conf.parse_jitter(jitter, "--jitter")
     except ValueError as error:
         raise CommandError(error) from None
-    if not 1 <= given["concurrency"] <= MAX_CONCURRENCY:
+    if not 1 <= options["concurrency"] <= MAX_CONCURRENCY:
         raise CommandError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}.")
     if rate is not None and not 0 < rate < math.inf:
         raise CommandError("--rate must be above 0.")
-    jitter = UNSET if jitter is None else jitter
-    return Run(given["force"], given["dry_run"], jitter, given["concurrency"], rate)
+    return Run(
+        force=options["force"],
+        dry_run=options["dry_run"],
+        jitter=UNSET if jitter is None else jitter,
+        concurrency=options["concurrency"],
+        rate=rate,
+    )
 
 
 def _tasks(
-    given: Mapping[str, Any], warmers: Mapping[str, Warmer], run: Run
+    options: Mapping[str, Any], warmers: Mapping[str, Warmer], run: Run
 ) -> Iterator[Task | Result]:
-    for name in given["names"]:
+    for name in options["names"]:
         if name not in warmers:
             known = f"The warmers are: {', '.join(warmers)}." if warmers else _NO_WARMERS
             raise CommandError(
                 f"No warmer is named {name!r}.{conf.suggest(name, tuple(warmers))} {known}"
             )
-    sources = read_url_sources(given)
-    names = dict.fromkeys(given["names"]) or ({} if sources.are_given else warmers)
+    sources = read_url_sources(options)
+    names = list(dict.fromkeys(options["names"]))
+    if not names and not sources.are_given:
+        names = list(warmers)
     # Keys first: the pages are likely to be built from them.
     return itertools.chain(
         *(key_tasks(warmers[name], run) for name in names),
@@ -153,6 +166,8 @@ def _tasks(
 
 @contextmanager
 def _sigterm_as_interrupt() -> Iterator[None]:
+    """Treat SIGTERM like Ctrl-C, so that a stopped run still releases its leases and reports."""
+    # Only the main thread may set a signal handler.
     if threading.current_thread() is not threading.main_thread():
         yield
         return

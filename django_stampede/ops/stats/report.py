@@ -1,4 +1,4 @@
-"""A summary as `cache_stats` prints it."""
+"""A summary as `cache_stats` prints it, in JSON or as text."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -8,7 +8,7 @@ from itertools import dropwhile
 from django.utils import timezone
 
 from django_stampede.core.counts import Kind
-from django_stampede.ops.stats.summary import Counts, Summary
+from django_stampede.ops.stats.summary import Counts, StatsSummary
 
 BAR_WIDTH = 30
 
@@ -21,7 +21,7 @@ def _by_kind(by_kind: Mapping[Kind, Counts]) -> dict[str, object]:
     return {kind: _numbers(counts) for kind, counts in by_kind.items()}
 
 
-def as_data(summary: Summary) -> dict[str, object]:
+def as_data(summary: StatsSummary) -> dict[str, object]:
     return {
         "cache": summary.alias,
         "since": summary.since.isoformat(),
@@ -40,7 +40,8 @@ def as_data(summary: Summary) -> dict[str, object]:
     }
 
 
-def lines(summary: Summary) -> Iterator[str]:
+def lines(summary: StatsSummary) -> Iterator[str]:
+    """The lines of the text report."""
     since = f"{_local(summary.since):%Y-%m-%d %H:%M %Z}"
     if not summary.counts.total:
         yield f"Nothing has been counted in the cache {summary.alias!r} since {since}."
@@ -54,6 +55,7 @@ def lines(summary: Summary) -> Iterator[str]:
     yield ""
     yield f"Time saved: about {_duration(summary.seconds_saved)}"
     yield from ("", "Hit rate over time:")
+    # Start at the first period that had traffic.
     for period in dropwhile(lambda period: not period.counts.total, summary.timeline):
         counts = period.counts
         bar = "#" * round((counts.hit_rate or 0) * BAR_WIDTH)

@@ -1,80 +1,158 @@
-"""Finding the URLs in a text: one on each line, or one column of a spreadsheet's export."""
+"""Reading `--urls-file`: a URL on each line, or a spreadsheet's export with one column of URLs."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
-from django_stampede.ops.warm.urls import BadSource
+from django_stampede.ops.warm.report import Result
+from django_stampede.ops.warm.urls import BadSource, Url, parse_url
 
-Entry = tuple[int, str]  # a line's number, and its URL
+MAX_LIST_SIZE = 50 * 1024 * 1024
 _DELIMITERS = "\t;,"
-_LINES_LOOKED_AT = 50
+_SAMPLE_LINES = 50  # how many lines decide whether the file is a table
 _URL = re.compile(r"\s*(https?://|/)", re.IGNORECASE)
-# A URL can hold a comma or a semicolon itself. A row's figures, such as "12,3.5%", tell more.
+# Two or more figures at the end of a line, such as ",12,3.5%". A comma or a semicolon alone does
+# not make a table, because a URL can contain either.
 _FIGURES = re.compile(r"(?:[,;] *-?[\d.]+ ?%?){2,}$")
 
 
-def lines_of(text: str) -> Iterator[Entry]:
+class NumberedLine(NamedTuple):
+    number: int
+    text: str
+
+
+class _UrlColumn(NamedTuple):
+    """Where a table has its URLs."""
+
+    delimiter: str
+    position: int
+    first_line: int  # the number of the first line below any heading
+
+
+def urls_in_file(path: str, base: Url | None) -> Iterator[Url | Result]:
+    """The URLs in a file, or in standard input for "-". A bad line gives a failed result.
+
+    A file that cannot be used at all raises `BadSource` at once, before anything is warmed.
+    """
+    name = "standard input" if path == "-" else str(path)
+    text = _read(path, name)
+    sample = list(islice(lines_of(text), _SAMPLE_LINES))
+    column = _find_column(sample, name)
+    lines = lines_of(text) if column is None else _cells_in(column, text)
+    return _parse_lines(lines, name, base)
+
+
+def lines_of(text: str) -> Iterator[NumberedLine]:
+    """The lines that are neither blank nor comments."""
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-        # A BOM can start any line: lists get joined with cat.
+        # Any line can start with a byte order mark, if several files were joined with cat.
         line = line.removeprefix("\ufeff").rstrip("\n")
         if line.strip() and not line.lstrip().startswith("#"):
-            yield number, line
+            yield NumberedLine(number, line)
 
 
-def entries_of(text: str, name: str) -> Iterator[Entry]:
-    start = list(islice(lines_of(text), _LINES_LOOKED_AT))
-    if (table := _find_table(start, name)) is None:
-        return lines_of(text)
-    return _column(text, *table)
+def _read(path: str, name: str) -> str:
+    content: str | bytes
+    try:
+        if path == "-":
+            content = getattr(sys.stdin, "buffer", sys.stdin).read(MAX_LIST_SIZE + 1)
+        else:
+            with open(path, "rb") as file:
+                content = file.read(MAX_LIST_SIZE + 1)
+    except OSError as error:
+        raise BadSource(f"Cannot read {name}: {error.strerror}.") from None
+    if len(content) > MAX_LIST_SIZE:
+        raise BadSource(f"{name} is larger than {MAX_LIST_SIZE // 2**20} MB. Split it.")
+    try:
+        return content if isinstance(content, str) else content.decode("utf-8")
+    except UnicodeDecodeError as error:
+        raise BadSource(f"{name} is not UTF-8 ({error}). Save it as UTF-8.") from None
 
 
-def _find_table(start: list[Entry], name: str) -> tuple[str, int, int] | None:
-    """Its delimiter, its column of URLs, and the line on which its rows begin."""
-    if not start:
+def _parse_lines(
+    lines: Iterable[NumberedLine], name: str, base: Url | None
+) -> Iterator[Url | Result]:
+    is_empty = True
+    for line in lines:
+        is_empty = False
+        try:
+            yield parse_url(line.text, base)
+        except BadSource as problem:
+            yield Result(f"{name}, line {line.number}", "failed", str(problem))
+    if is_empty:
+        yield Result(name, "warning", "it lists no URLs")
+
+
+def _find_column(sample: list[NumberedLine], name: str) -> _UrlColumn | None:
+    """Judge from a file's first lines where its URLs are. None means that it is a plain list."""
+    if not sample:
         return None
-    if _URL.match(start[0][1]) and not any(
-        "\t" in line.partition("#")[0].strip() for _, line in start
-    ):
-        if all(_FIGURES.search(line) and "%" in line[-12:] for _, line in start):
+    has_tabs = any("\t" in line.text.partition("#")[0].strip() for line in sample)
+    if _URL.match(sample[0].text) and not has_tabs:
+        if all(_FIGURES.search(line.text) and "%" in line.text[-12:] for line in sample):
             raise BadSource(
                 f"{name} looks like a table with no heading. Add a row that names its columns."
             )
         return None
     for delimiter in _DELIMITERS:
-        rows = [(number, _cells(line, delimiter)) for number, line in start]
-        for at, (number, cells) in enumerate(rows):
-            if not (columns := [n for n, cell in enumerate(cells) if _URL.match(cell)]):
-                continue
-            # A heading has as many cells as the first row. Any other line is a mistyped URL.
-            has_heading = any(len(above) == len(cells) for _, above in rows[:at])
-            if len(cells) > 1 and (
-                has_heading or not _URL.match(start[at][1]) or delimiter == "\t"
-            ):
-                if len(columns) > 1:
-                    raise BadSource(
-                        f"{name}, line {number}, has several columns of URLs. Keep one."
-                    )
-                return delimiter, columns[0], number
-            break
-    # One column, perhaps quoted or under a heading.
-    first = next((entry for entry in start if _URL.match(entry[1].strip().lstrip('"'))), None)
-    above = [line for number, line in start if first and number < first[0]]
-    if first is None or any(re.search(r"[/.]", line) for line in above):
-        return None
-    return "\t", 0, first[0]
+        column = _column_among_several(sample, delimiter, name)
+        if column is not None:
+            return column
+    return _only_column(sample)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _column_among_several(
+    sample: list[NumberedLine], delimiter: str, name: str
+) -> _UrlColumn | None:
+    """The column of URLs, if `delimiter` splits the first row that has a URL into several."""
+    widths_above: set[int] = set()
+    for line in sample:
+        cells = _split(line.text, delimiter)
+        positions = [position for position, cell in enumerate(cells) if _URL.match(cell)]
+        if not positions:
+            widths_above.add(len(cells))
+            continue
+        # A line above is a heading only if it has as many cells as this row. Without a heading,
+        # a line that starts with a URL may be a single URL that contains a comma or a semicolon.
+        has_heading = len(cells) in widths_above
+        may_be_one_url = not has_heading and _URL.match(line.text) and delimiter != "\t"
+        if len(cells) == 1 or may_be_one_url:
+            return None
+        if len(positions) > 1:
+            raise BadSource(f"{name}, line {line.number}, has several columns of URLs. Keep one.")
+        return _UrlColumn(delimiter, positions[0], line.number)
+    return None
+
+
+def _only_column(sample: list[NumberedLine]) -> _UrlColumn | None:
+    """The column of a table that has only one, which may be quoted or have a heading."""
+    for line in sample:
+        if _URL.match(line.text.strip().lstrip('"')):
+            return _UrlColumn("\t", 0, line.number)
+        if "/" in line.text or "." in line.text:
+            # More likely a mistyped URL than a heading. In a plain list, it will be reported.
+            return None
+    return None
+
+
+def _split(line: str, delimiter: str) -> list[str]:
     try:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:  # a cell of over 128 kB
+    except csv.Error:  # csv refuses a cell of over 128 kB
         return [line]
 
 
-def _column(text: str, delimiter: str, column: int, first: int) -> Iterator[Entry]:
-    for number, line in lines_of(text):
-        if number >= first and any(map(str.strip, cells := _cells(line, delimiter))):
-            yield number, cells[column] if column < len(cells) else line
+def _cells_in(column: _UrlColumn, text: str) -> Iterator[NumberedLine]:
+    for line in lines_of(text):
+        if line.number < column.first_line:
+            continue
+        cells = _split(line.text, column.delimiter)
+        if not any(cell.strip() for cell in cells):
+            continue
+        # A row that is too short is passed on whole, so that an error can quote it.
+        cell = cells[column.position] if column.position < len(cells) else line.text
+        yield NumberedLine(line.number, cell)

@@ -1,3 +1,5 @@
+"""`@warmer`, and the register of the functions that a project has decorated with it."""
+
 import asyncio
 import inspect
 from collections.abc import AsyncIterable, Callable, Iterator, Mapping
@@ -20,6 +22,8 @@ _warmers: dict[str, "Warmer"] = {}
 
 @dataclass(frozen=True)
 class Warmer:
+    """A function that lists keys to warm, and the options to store them with."""
+
     name: str
     function: Callable[[], Any]
     ttl: TtlOrWindows
@@ -34,11 +38,16 @@ class Warmer:
         produced = self.function()
         if inspect.isawaitable(produced) or isinstance(produced, AsyncIterable):
             yield from _from_async(produced)
+        elif isinstance(produced, Mapping):
+            yield from produced.items()
         else:
-            yield from produced.items() if isinstance(produced, Mapping) else produced
+            yield from produced
 
 
 def _from_async(produced: Any) -> Iterator[Any]:
+    """Iterate over what a coroutine returns or an async generator yields, on a new event loop."""
+
+    # `Runner.run()` takes only coroutines, and `anext()` gives another kind of awaitable.
     async def wait_for(pending: Any) -> Any:
         return await pending
 
@@ -47,7 +56,10 @@ def _from_async(produced: Any) -> Iterator[Any]:
             yield from runner.run(wait_for(produced))
             return
         items = aiter(produced)
-        while (item := runner.run(wait_for(anext(items, UNSET)))) is not UNSET:
+        while True:
+            item = runner.run(wait_for(anext(items, UNSET)))
+            if item is UNSET:
+                return
             yield item
 
 
@@ -64,14 +76,23 @@ def warmer(
     """Register a function that yields `(key, callback)` pairs for `manage.py warm_cache`."""
     if inspect.isgeneratorfunction(ttl) or inspect.isasyncgenfunction(ttl):
         raise TypeError("@warmer needs a ttl, as in @warmer(ttl=600).")
-    make_options(conf.Settings(), "write", ttl, jitter)  # so that a wrong argument raises at import
+    # Check the arguments now, so that a wrong one raises at import rather than in a deploy.
+    make_options(conf.Settings(), "write", ttl, jitter)
     checked_tags = tags if callable(tags) else parse_tags(tags)
-    tracking = track, parse_max_lag(track, max_lag)
+    checked_lag = parse_max_lag(track, max_lag)
 
     def register(function: F) -> F:
         new = Warmer(
-            name or function.__name__, function, ttl, cache, jitter, checked_tags, *tracking
+            name=name or function.__name__,
+            function=function,
+            ttl=ttl,
+            cache=cache,
+            jitter=jitter,
+            tags=checked_tags,
+            track=track,
+            max_lag=checked_lag,
         )
+        # The same function may register twice, if its module is reloaded.
         old = _warmers.get(new.name)
         if old and dotted_name(old.function) != dotted_name(function):
             raise ImproperlyConfigured(
@@ -85,5 +106,6 @@ def warmer(
 
 
 def discover() -> Mapping[str, Warmer]:
+    """Import each app's `warmers.py`, and return all warmers by name."""
     autodiscover_modules("warmers")
     return _warmers

@@ -1,4 +1,4 @@
-"""What a run did, gathered in constant memory."""
+"""The result of each task, and their summary. Its size does not grow with the number of tasks."""
 
 import heapq
 import itertools
@@ -10,14 +10,18 @@ from typing import Any, Literal, NamedTuple
 
 from django_stampede.runtime.primitives import clock
 
-SLOWEST = 5
-LISTED = 1000
+MAX_SLOWEST = 5
+MAX_LISTED = 1000
 HISTOGRAM_ROWS = 10
 HISTOGRAM_WIDTH = 40
 
 
 class Result(NamedTuple):
-    """With "due", a dry run would warm it. A "warning" is about a source, not a target."""
+    """What became of one key or page.
+
+    The outcome "due" comes from a dry run, and means that a real run would warm the target. A
+    "warning" is about a source of URLs, such as an empty sitemap.
+    """
 
     target: str
     outcome: Literal["warmed", "skipped", "failed", "due", "warning"]
@@ -32,30 +36,32 @@ class Result(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """Keys, URLs and errors are data. They must not move the cursor or forge a line."""
+    """Escape control characters, so that a key or URL cannot move the cursor or forge a line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-class Report:
+class WarmReport:
+    """Collects the results of one run, to print as text or JSON."""
+
     def __init__(self, dry_run: bool) -> None:
         self.counts: Counter[str] = Counter()
         self.interrupted = False
         self._dry_run = dry_run
         self._began = clock()
-        self._slowest: list[tuple[float, str]] = []
-        self._listed: dict[str, list[tuple[str, str]]] = {
+        self._slowest: list[tuple[float, str]] = []  # a heap, with the quickest on top
+        self._reasons: dict[str, list[tuple[str, str]]] = {
             "failed": [],
             "skipped": [],
             "warning": [],
         }
-        self._stale_at: Counter[int] = Counter()  # by second
+        self._stale_at: Counter[int] = Counter()  # how many entries go stale in each second
 
     def add(self, result: Result) -> None:
         self.counts[result.outcome] += 1
-        if result.reason and len(listed := self._listed[result.outcome]) < LISTED:
-            listed.append((result.target, result.reason))
+        if result.reason and len(self._reasons[result.outcome]) < MAX_LISTED:
+            self._reasons[result.outcome].append((result.target, result.reason))
         if result.outcome == "warmed":
-            push = heapq.heappush if len(self._slowest) < SLOWEST else heapq.heappushpop
+            push = heapq.heappush if len(self._slowest) < MAX_SLOWEST else heapq.heappushpop
             push(self._slowest, (result.seconds, result.target))
             if result.fresh_until < math.inf:
                 self._stale_at[int(result.fresh_until)] += 1
@@ -70,16 +76,21 @@ class Report:
                 {"target": target, "seconds": round(seconds, 4)}
                 for seconds, target in sorted(self._slowest, reverse=True)
             ],
-            "failures": [{"target": t, "reason": r} for t, r in self._listed["failed"]],
-            "not_stored": [{"target": t, "reason": r} for t, r in self._listed["skipped"]],
-            "warnings": [{"target": t, "reason": r} for t, r in self._listed["warning"]],
+            "failures": self._listed("failed"),
+            "not_stored": self._listed("skipped"),
+            "warnings": self._listed("warning"),
             "expiry": self._histogram(),
         }
 
+    def _listed(self, outcome: str) -> list[dict[str, str]]:
+        return [{"target": target, "reason": reason} for target, reason in self._reasons[outcome]]
+
     def _histogram(self) -> list[dict[str, int]]:
+        """When the warmed entries go stale, in seconds from now. It shows the jitter's effect."""
         if not self._stale_at:
             return []
-        first, now = min(self._stale_at), int(time.time())
+        now = int(time.time())
+        first = min(self._stale_at)
         span = max(self._stale_at) - first + 1
         rows = min(span, HISTOGRAM_ROWS)
         edges = [first + span * row // rows for row in range(rows + 1)]
@@ -105,7 +116,8 @@ class Report:
             yield f"  {item['seconds'] * 1000:7.0f} ms  {printable(item['target'])}"
         for title, items in (("Not stored", data["not_stored"]), ("Failed", data["failures"])):
             if items:
-                yield f"\n{title}{f' (the first {LISTED})' if len(items) == LISTED else ''}:"
+                note = f" (the first {MAX_LISTED})" if len(items) == MAX_LISTED else ""
+                yield f"\n{title}{note}:"
             for item in items:
                 yield "  " + printable(f"{item['target']}: {item['reason']}")
         if data["expiry"]:

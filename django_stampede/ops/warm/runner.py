@@ -14,8 +14,9 @@ from django_stampede.runtime.context import shared_transactions
 from django_stampede.runtime.primitives import Event, clock, start_thread
 
 Task = Callable[[], Result]
-# After Ctrl-C, how long a running callback gets to finish.
+# How many seconds a running callback gets to finish after Ctrl-C.
 INTERRUPT_GRACE = 0.5
+# The main thread waits in slices of this many seconds, so that it notices Ctrl-C.
 _POLL = 0.1
 
 
@@ -25,7 +26,7 @@ class Stopped(BaseException):
 
 @dataclass
 class Run:
-    """What one `warm_cache` was told, and the state that its threads share."""
+    """The options of one `warm_cache`, and the state that its threads share."""
 
     force: bool = False
     dry_run: bool = False
@@ -37,7 +38,7 @@ class Run:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def throttle(self) -> None:
-        """Wait for a turn to run one callback or render."""
+        """Wait until `--rate` allows another callback or render. Raises `Stopped`."""
         delay = 0.0
         if self.rate:
             with self._lock:
@@ -48,12 +49,16 @@ class Run:
 
 
 def run_tasks(tasks: Iterable[Task | Result], run: Run, record: Callable[[Result], None]) -> None:
-    """`tasks` is read, and `record` is called, on this thread alone."""
+    """Run the tasks on worker threads, and pass each result to `record`.
+
+    Only the calling thread reads `tasks` and calls `record`, so neither has to be thread-safe.
+    """
     todo: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
     done: queue.SimpleQueue[Result] = queue.SimpleQueue()
     unfinished = 0
 
     def collect(leave: int) -> None:
+        """Record results until at most `leave` tasks are unfinished."""
         nonlocal unfinished
         while unfinished > leave or not done.empty():
             with suppress(queue.Empty):
@@ -61,9 +66,12 @@ def run_tasks(tasks: Iterable[Task | Result], run: Run, record: Callable[[Result
                 unfinished -= 1
 
     def work() -> None:
-        is_traffic.set(False)
-        with borrow(), suppress(Stopped):
-            while (task := todo.get()) and not run.stop.is_set:
+        is_traffic.set(False)  # keeps warming out of the statistics
+        with borrow_connections(), suppress(Stopped):
+            while True:
+                task = todo.get()
+                if task is None or run.stop.is_set:
+                    return
                 try:
                     done.put(task())
                 except Stopped:
@@ -71,7 +79,8 @@ def run_tasks(tasks: Iterable[Task | Result], run: Run, record: Callable[[Result
                 except BaseException as error:  # such as sys.exit() in a callback
                     done.put(Result.of_error("a callback", error))
 
-    with shared_transactions() as borrow:
+    # In a TestCase, the workers use the test's connections, since no other sees its rows.
+    with shared_transactions() as borrow_connections:
         workers = [start_thread("warm", work) for _ in range(run.concurrency)]
         try:
             for task in tasks:
@@ -80,6 +89,7 @@ def run_tasks(tasks: Iterable[Task | Result], run: Run, record: Callable[[Result
                     continue
                 todo.put(task)
                 unfinished += 1
+                # Read only a little ahead of the workers, since `tasks` may be very long.
                 collect(leave=run.concurrency)
             collect(leave=0)
         finally:
@@ -90,5 +100,6 @@ def run_tasks(tasks: Iterable[Task | Result], run: Run, record: Callable[[Result
             for worker in workers:
                 worker.join(max(deadline - clock(), 0))
             if unfinished:
+                # Release their keys now, or visitors would wait until the leases expire.
                 abandon_leases(held_by=workers)
                 collect(leave=unfinished)

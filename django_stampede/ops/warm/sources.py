@@ -1,28 +1,39 @@
-"""The arguments through which a management command is given URLs, and their reading."""
+"""The arguments that give `warm_cache` and `explain_cache` their URLs, and how each is read."""
 
 import itertools
-import sys
 from argparse import ArgumentParser
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from django.utils import translation
 
+from django_stampede.core.counts import HOURS_KEPT, MAX_LABELS
+from django_stampede.ops.stats.summary import (
+    StatsUnavailable,
+    counting_aliases,
+    kept_hours,
+    read_sheets,
+)
 from django_stampede.ops.warm.clients import parse_headers
-from django_stampede.ops.warm.lists import entries_of
-from django_stampede.ops.warm.popular import popular_urls
+from django_stampede.ops.warm.lists import urls_in_file
 from django_stampede.ops.warm.report import Result
 from django_stampede.ops.warm.sitemaps import urls_in_sitemap
-from django_stampede.ops.warm.urls import BadSource, Url, parse_url, read_list, urls_in_list
+from django_stampede.ops.warm.urls import BadSource, Url, parse_url
+from django_stampede.pages.keys import without_ignored
+from django_stampede.pages.popularity import Listing
+
+# A full sheet of statistics is cut to its larger half, so only this many URLs are sure to be kept.
+MAX_POPULAR = MAX_LABELS // 2
 
 
 class UrlSources(NamedTuple):
     """The pages that a command was given, and how to ask for each."""
 
     urls: Iterator[Url | Result]  # read as they are needed; a `Result` is a problem with a source
-    are_given: bool
+    are_given: bool  # whether any argument named a source, even an empty one
     languages: list[str]
-    headers: dict[str, str]  # as META
+    headers: dict[str, str]  # named as in `request.META`
 
 
 def add_url_arguments(parser: ArgumentParser) -> None:
@@ -68,38 +79,54 @@ def add_url_arguments(parser: ArgumentParser) -> None:
 
 
 def read_url_sources(given: Mapping[str, Any], positional: Iterable[str] = ()) -> UrlSources:
-    """`given` has a command's options, and `positional` more URLs. Raises `BadSource`."""
-    languages = _listed(given["language"])
+    """Read a command's options, `given`, and any `positional` URLs. Raises `BadSource`."""
+    languages = as_list(given["language"])
     for code in languages:
         try:
             translation.get_supported_language_variant(code)
         except LookupError:
             raise BadSource(f"--language {code!r} is not in the LANGUAGES setting.") from None
     base = parse_url(given["base_url"], None) if given["base_url"] else None
-    headers = parse_headers(_listed(given["header"]))
+    headers = parse_headers(as_list(given["header"]))
     sources: list[Iterable[Url | Result]] = [
-        [parse_url(url, base)] for url in (*positional, *_listed(given["url"]))
+        [parse_url(url, base)] for url in (*positional, *as_list(given["url"]))
     ]
     if given["popular"] is not None:
-        sources.append(popular_urls(given["popular"]))
+        sources.append(_popular_urls(given["popular"]))
     if given["urls_file"]:
-        sources.append(_from_file(given["urls_file"], base))
-    sources += [urls_in_sitemap(parse_url(path, base), base) for path in _listed(given["sitemap"])]
+        sources.append(urls_in_file(given["urls_file"], base))
+    sources += [urls_in_sitemap(parse_url(path, base), base) for path in as_list(given["sitemap"])]
     return UrlSources(itertools.chain(*sources), bool(sources), languages, headers)
 
 
-def _listed(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value  # call_command() passes it as it is
+def as_list(option: str | list[str]) -> list[str]:
+    """The values of a repeatable option. `call_command(url="/a/")` passes a bare string."""
+    return [option] if isinstance(option, str) else option
 
 
-def _from_file(path: str, base: Url | None) -> Iterator[Url | Result]:
-    name = "standard input" if path == "-" else str(path)
+def _popular_urls(limit: int) -> list[Url | Result]:
+    """The pages that visitors asked for most, summed over every cache that has STATS on."""
+    if not 1 <= limit <= MAX_POPULAR:
+        raise BadSource(f"--popular must be from 1 to {MAX_POPULAR}.")
+    aliases = counting_aliases()
+    if not aliases:
+        raise BadSource(
+            '--popular needs statistics, which are off. Set STAMPEDE["STATS"] to True in the '
+            "cache's settings. Until the site has run with that, use --sitemap or --urls-file."
+        )
+    requests: Counter[str] = Counter()
     try:
-        if path == "-":
-            text = read_list(getattr(sys.stdin, "buffer", sys.stdin), name)
-        else:
-            with open(path, "rb") as file:
-                text = read_list(file, name)
-    except OSError as error:
-        raise BadSource(f"Cannot read {name}: {error.strerror}.") from None
-    return urls_in_list(entries_of(text, name), name, base)
+        for alias in aliases:
+            for counts in read_sheets(alias, ["urls"], kept_hours()).values():
+                requests.update(counts)
+    except StatsUnavailable as problem:
+        raise BadSource(str(problem)) from None
+    if not requests:
+        return [Result("--popular", "warning", f"no shared page was counted in {HOURS_KEPT} hours")]
+    return [_counted_url(Listing.loads(text)) for text, _ in requests.most_common(limit)]
+
+
+def _counted_url(listing: Listing) -> Url:
+    scheme, host, script_name, path, query, language = listing
+    # This release may ignore more parameters than the one that served it.
+    return Url(scheme, host, path, without_ignored(query), script_name, language, is_counted=True)

@@ -8,8 +8,13 @@ from datetime import datetime
 
 import pytest
 
-from django_stampede.ops.stats.reading import StatsUnavailable, kept_hours, read_sheets
-from django_stampede.ops.stats.summary import Counts, summarize
+from django_stampede.ops.stats.summary import (
+    Counts,
+    StatsUnavailable,
+    kept_hours,
+    read_sheets,
+    summarize,
+)
 from testproject.servers import ROOT
 from tests.support import counting
 from tests.support.callers import eventually, never, results, together

@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
 
 from django_stampede import warmer
-from django_stampede.ops.warm.report import Report
+from django_stampede.ops.warm.report import WarmReport
 from tests.support.callers import Loader, eventually, never, spawn
 from tests.support.internals import wait_for_followers, wait_for_queue
 
@@ -179,8 +179,8 @@ def test_a_signal_frees_the_leases_and_prints_the_summary(
     cache, run_command, foreground, sent, monkeypatch
 ):
     # A signal can land between a result's arrival and its count, so wait for that.
-    hung, counted, add = Loader(held=True), Loader(), Report.add
-    monkeypatch.setattr(Report, "add", lambda *args: (add(*args), counted()))
+    hung, counted, add = Loader(held=True), Loader(), WarmReport.add
+    monkeypatch.setattr(WarmReport, "add", lambda *args: (add(*args), counted()))
     register({"quick": Loader(), "hung": hung, "unreached": never})
     spawn(
         lambda: (
