@@ -15,33 +15,24 @@ validation:
 nav:
   - Start: index.md
   - Guides:
-      - choosing.md
       - values.md
-      - locks.md
       - pages.md
-      - sharing.md
-      - explaining.md
       - holes.md
       - fragments.md
-      - warming.md
+      - explaining.md
       - invalidation.md
-      - tracking.md
+      - warming.md
       - testing.md
   - Recipes:
       - wagtail.md
       - oscar.md
+      - switching.md
   - Production:
       - guarantees.md
       - operations.md
       - redis.md
-      - deploying.md
       - monitoring.md
-      - admin.md
       - performance.md
-  - Coming from:
-      - upgrading.md
-      - django-redis.md
-      - equivalents.md
   - Reference:
       - reference.md
       - stored-format.md

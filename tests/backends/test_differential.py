@@ -217,7 +217,7 @@ def test_tls_and_a_unix_socket(configure, start_server, tmp_path):
 )
 def test_each_corrected_result_is_in_the_manual(configure, deploy, row, value, call, results):
     ours = configure(deploy("shards" if "Shard" in row else "standalone").config)
-    assert f"| {row}" in (Path(__file__).parents[2] / "docs/django-redis.md").read_text()
+    assert f"| {row}" in (Path(__file__).parents[2] / "docs/switching.md").read_text()
     theirs = twin(ours)
     for cache in (theirs, ours):
         cache.set("k", value, None)

@@ -44,7 +44,7 @@ def test_the_examples_run(page, stocked_database, start_server, tmp_path):
     assert subprocess.run(command, env=env, cwd=ROOT).returncode == 0
 
 
-@pytest.mark.parametrize("page", ["warming.md", "deploying.md"])
+@pytest.mark.parametrize("page", ["warming.md", "operations.md"])
 def test_the_warming_commands_parse(page):
     commands = re.findall(r"^python manage.py warm_cache(.*)", (DOCS / page).read_text(), re.M)
     parser = Command().create_parser("manage.py", "warm_cache")
@@ -65,3 +65,20 @@ def test_each_public_name_is_in_the_manual():
     }
     texts = {page: (DOCS / page).read_text() for page in expected}
     assert [name for page in expected for name in expected[page] if name not in texts[page]] == []
+
+
+def leads_somewhere(link):
+    path, _, anchor = link.partition("#")
+    if not anchor or not (ROOT / path).exists():
+        return (ROOT / path).exists()
+    headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.M)
+    return anchor in [re.sub(r"[^\w -]", "", name).replace(" ", "-").lower() for name in headings]
+
+
+def test_each_link_into_the_manual_leads_somewhere():
+    """mkdocs checks only the links between the manual's own pages."""
+    files = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("django_stampede/**/*.py")]
+    text = "\n".join(file.read_text() for file in files)
+    links = set(re.findall(r"\bdocs/[\w/-]+\.\w+(?:#[\w-]+)?", text))
+    assert "docs/index.md#terms" in links
+    assert [link for link in sorted(links) if not leads_somewhere(link)] == []

@@ -1,4 +1,4 @@
-"""The deploy of docs/deploying.md, under load, with two releases under gunicorn."""
+"""The deploy of docs/operations.md, under load, with two releases under gunicorn."""
 
 import json
 import random

@@ -91,7 +91,8 @@ def test_the_detail_is_that_of_a_real_request(site):
 
 
 def test_each_documented_reason_has_its_own_words():
-    text = (ROOT / "docs/sharing.md").read_text().partition("## Every reason")[2].split("\n## ")[0]
+    reference = (ROOT / "docs/reference.md").read_text()
+    text = reference.partition("## Why a page is not shared")[2].split("\n## ")[0]
     first_cells = " ".join(row.split("|")[1] for row in text.splitlines() if row.startswith("|"))
     reasons = set(re.findall(r"`([a-z-]+)`", first_cells))
     # These depend on the moment or the method, or share the words for a directive.
