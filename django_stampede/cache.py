@@ -18,9 +18,8 @@ from django_redis.util import CacheKey
 from redis import Redis, RedisCluster, exceptions
 
 from django_stampede import conf
-from django_stampede.backends.aliases import StampedeBackend
-from django_stampede.backends.commands import Commands
-from django_stampede.backends.delegated import DelegatedCommands, is_stock
+from django_stampede.backends.api import StampedeBackend
+from django_stampede.backends.commands import Commands, DelegatedCommands, is_stock
 from django_stampede.cluster import ClusterClient
 from django_stampede.core.codec import Codec
 from django_stampede.core.entry import MAGIC, Entry
@@ -28,15 +27,18 @@ from django_stampede.core.handle import Handle, Storage, Stores
 from django_stampede.hooks import private
 from django_stampede.runtime.primitives import Wakeups
 from django_stampede.signals import Emitter
-from django_stampede.stores.redis import breaker
-from django_stampede.stores.redis.cluster_topology import ClusterTopology
-from django_stampede.stores.redis.credentials import keep_authenticated, relay_in, with_relay
-from django_stampede.stores.redis.errors import UnsupportedServer
-from django_stampede.stores.redis.names import Names
-from django_stampede.stores.redis.options import closes_connections
+from django_stampede.stores.redis.errors import UnsupportedServer, is_outage, is_refusal
+from django_stampede.stores.redis.names import KeyNames
+from django_stampede.stores.redis.options import (
+    closes_connections,
+    keep_authenticated,
+    relay_in,
+    with_relay,
+)
 from django_stampede.stores.redis.servers import Servers
 from django_stampede.stores.redis.store import RedisStore
 from django_stampede.stores.redis.topology import (
+    ClusterTopology,
     GivenClient,
     LocationTopology,
     Topology,
@@ -57,6 +59,8 @@ _is_stock = cache(is_stock)
 class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
     def __init__(self, server: Any, params: dict[str, Any]) -> None:
         RedisCache.__init__(self, server, params)
+        self._server = server
+        self._params = params
         self._inherited = private.backend_state(self)
         self._stock = _is_stock(self._inherited.client_class)
         self.scan_batch = getattr(django_settings, "DJANGO_REDIS_SCAN_ITERSIZE", self.scan_batch)
@@ -65,12 +69,12 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
     @property
     def client(self) -> Any:
         """django-redis' client, taught to read entries and to keep helper keys out of sight."""
-        if self._client is None:
+        client = private.kept_client(self)
+        if client is None:
             client = self._new_client(max_connections=INHERITED_CONNECTIONS)
-            client.decode = partial(self._decode, client.decode)
-            client.reverse_key = partial(self._reverse_key, client.reverse_key)
-            self._client: Redis | None = client
-        return self._client
+            private.wrap_client(client, self._decode, self._reverse_key)
+            private.keep_client(self, client)
+        return client
 
     def _new_client(self, **pool_defaults: object) -> Any:
         options = with_relay(self._params.get("OPTIONS", {}))  # a copy, as django-redis changes it
@@ -92,7 +96,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         return decode(raw)
 
     def _reverse_key(self, reverse: Callable[[str], str], key: str) -> str | None:
-        return None if key.startswith(Names(self.key_prefix).helpers) else reverse(key)
+        return None if key.startswith(KeyNames(self.key_prefix).helpers) else reverse(key)
 
     def _storage(self, settings: conf.Settings, emit: Emitter) -> Storage:
         if issubclass(self._inherited.client_class, HerdClient):
@@ -100,7 +104,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         inherited = self._new_client(max_connections=INHERITED_CONNECTIONS)  # sizes shared pools
         client, wakeups = self._new_client(), Wakeups()
         topology = _topology(client, inherited, emit)
-        servers = Servers(topology, Names(self.key_prefix), wakeups, settings.max_rebuild)
+        servers = Servers(topology, KeyNames(self.key_prefix), wakeups, settings.max_rebuild)
         if settings.local:
             tracked = "" if self._has_own_keys() else self.key_prefix
             servers.keep_local_copies(settings.local, tracked)
@@ -138,8 +142,8 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         if isinstance(error, UnsupportedServer):
             return False
         ignored = self._inherited.ignores_exceptions and (
-            breaker.is_outage(error)
-            or breaker.is_refusal(error)
+            is_outage(error)
+            or is_refusal(error)
             or isinstance(error, exceptions.ConnectionError | exceptions.ResponseError)
         )
         if ignored and self._inherited.logs_ignored:
@@ -151,7 +155,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
             return None, SimpleLazyObject(partial(self._redis_for, key))
         handle = self.handle()
         topology = GivenClient(client, handle.runtime.emit)
-        runtime, names = handle.runtime, Names(self.key_prefix)
+        runtime, names = handle.runtime, KeyNames(self.key_prefix)
         servers = Servers(topology, names, runtime.wakeups, runtime.settings.max_rebuild)
         store = RedisStore(servers, Transport())
         return replace(handle, stores=Stores(store, store)), client
@@ -233,7 +237,8 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
             await handle.store.revoke([key])  # a time in the past is a removal
 
     def close(self, **kwargs: object) -> None:
-        if self._client is not None:  # called after each request, so it must not build one
+        # Django calls this after each request, so it must not make a client only to close it.
+        if private.kept_client(self) is not None:
             RedisCache.close(self, **kwargs)
         if self._pid and closes_connections(self._params.get("OPTIONS", {})):
             cast(RedisStore, self.handle().store).close_idle()

@@ -14,10 +14,10 @@ from redis.cluster import ClusterNode, RedisCluster
 from redis.connection import parse_url
 from redis.retry import Retry
 
-from django_stampede.stores.redis.cluster_topology import pools_of
-from django_stampede.stores.redis.credentials import relay_in
+from django_stampede.hooks import private
+from django_stampede.stores.redis.options import relay_in
 from django_stampede.stores.redis.pools import close_idle
-from django_stampede.stores.redis.topology import with_deadlines
+from django_stampede.stores.redis.topology import pools_of, with_deadlines
 
 # Each node's pool. The backend has its own, lower limit, which queues instead of failing.
 NODE_CONNECTIONS = 1000
@@ -35,7 +35,7 @@ class ClusterClient(DefaultClient):  # type: ignore[misc]
 
     def connect(self, index: int = 0) -> RedisCluster:
         kwargs = self._cluster_arguments()
-        identity = os.getpid(), repr((self._server, sorted(kwargs.items())))
+        identity = os.getpid(), repr((private.client_state(self).urls, sorted(kwargs.items())))
         if identity not in _clusters:
             # One thread discovers the nodes. If that hangs, the others do not queue behind it.
             lock = _connecting.setdefault(identity, threading.Lock())
@@ -50,7 +50,7 @@ class ClusterClient(DefaultClient):  # type: ignore[misc]
         return self._cluster
 
     def _cluster_arguments(self) -> dict[str, Any]:
-        options = with_deadlines(self._options)
+        options = with_deadlines(private.client_state(self).options)
         credentials = {"username": options.get("USERNAME"), "password": options.get("PASSWORD")}
         return {
             **{name: value for name, value in credentials.items() if value},
@@ -60,8 +60,8 @@ class ClusterClient(DefaultClient):  # type: ignore[misc]
         }
 
     def _discover(self, kwargs: dict[str, Any]) -> RedisCluster:
-        first = self._server[0]
-        addresses = [parse_url(url) for url in self._server]
+        urls = private.client_state(self).urls
+        addresses = [parse_url(url) for url in urls]
         if any(address.get("db") or "path" in address for address in addresses):
             raise ImproperlyConfigured(
                 "Redis Cluster has only database 0, over TCP. Write each LOCATION as "
@@ -76,7 +76,7 @@ class ClusterClient(DefaultClient):  # type: ignore[misc]
             del defaults["retry"]
             defaults["cluster_error_retry_attempts"] = 1
         nodes = [ClusterNode(a["host"], a.get("port", 6379)) for a in addresses[1:]]
-        cluster = RedisCluster(url=first, startup_nodes=nodes, **defaults | kwargs)  # type: ignore[arg-type]
+        cluster = RedisCluster(url=urls[0], startup_nodes=nodes, **defaults | kwargs)  # type: ignore[arg-type]
         if relay := relay_in(kwargs):
             relay.add_source(partial(pools_of, cluster))
         return cluster

@@ -19,7 +19,7 @@ from django_stampede.backends.aliases import StampedeBackend, get_cache
 from django_stampede.checks import is_subclass
 from django_stampede.runtime.executors import drive
 from django_stampede.runtime.primitives import clear_bounded_dicts
-from django_stampede.stores.redis.breaker import ERRORS
+from django_stampede.stores.redis.errors import ERRORS
 
 logger = logging.getLogger("django_stampede")
 

@@ -11,12 +11,12 @@ from typing import Any
 from django.core.cache.backends.base import DEFAULT_TIMEOUT
 
 from django_stampede import conf
-from django_stampede.backends.aliases import StampedeBackend
+from django_stampede.backends.api import StampedeBackend
 from django_stampede.core.codec import Codec
 from django_stampede.core.handle import Storage, Stores
 from django_stampede.runtime.executors import drive
 from django_stampede.signals import Emitter
-from django_stampede.stores.memory import MemoryStore
+from django_stampede.stores.memory.store import MemoryStore
 
 MAX_ENTRIES = 100_000
 # By LOCATION, as in Django's LocMemCache. A forked child starts empty.

@@ -4,15 +4,10 @@ from django.core.cache import DEFAULT_CACHE_ALIAS, caches
 from django.core.cache.backends.dummy import DummyCache
 from django.core.exceptions import ImproperlyConfigured
 
-from django_stampede.backends.entries import EntryMethods
-from django_stampede.backends.locking import LockMethods
-from django_stampede.backends.standard import StandardMethods
-from django_stampede.backends.values import ValueMethods
+from django_stampede.backends.api import StampedeBackend
 from django_stampede.core.handle import Runtime
 
-
-class StampedeBackend(ValueMethods, EntryMethods, LockMethods, StandardMethods):
-    """The whole API, whatever the store."""
+__all__ = ["StampedeBackend", "get_cache", "get_cache_unless_dummy", "runtime_of"]
 
 
 def get_cache(alias: str = DEFAULT_CACHE_ALIAS) -> StampedeBackend:

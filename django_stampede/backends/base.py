@@ -16,9 +16,8 @@ from django_stampede import conf
 from django_stampede.core.handle import Handle, Runtime, Storage, Stores
 from django_stampede.runtime.executors import AWAITING, BLOCKING
 from django_stampede.signals import Emitter
-from django_stampede.stores.backlog import Mirrored, Outage
-from django_stampede.stores.memory import MemoryStore
-from django_stampede.stores.outage import NoValues, OutageMemory
+from django_stampede.stores.memory.store import MemoryStore
+from django_stampede.stores.outage import LeaseOnlyStore, Outage, OutageAwareStore, OutageMemory
 from django_stampede.tracking.tracker import tracker_for
 
 # By process id, which also catches servers that fork behind Python's back, as uWSGI does. A child
@@ -49,7 +48,9 @@ class Backend(BaseCache):
         own = self._identity()
         _discard(own)
         for reference in _instances.valuerefs():
-            if (other := reference()) and hasattr(other, "_params") and other._identity() == own:
+            other = reference()
+            # An instance has no settings yet while another thread is still making it.
+            if other is not None and "_params" in vars(other) and other._identity() == own:
                 other.__init__(server, params)  # type: ignore[misc]
                 other._pid = 0
 
@@ -77,11 +78,11 @@ class Backend(BaseCache):
         emit = Emitter(type(self), self._alias())
         storage = self._storage(settings, emit)
         if settings.on_outage != "memory" or isinstance(storage.stores.blocking, MemoryStore):
-            return Runtime(settings, emit, storage, NoValues(storage.wakeups))
+            return Runtime(settings, emit, storage, LeaseOnlyStore(storage.wakeups))
         size = (settings.local or conf.LocalSettings()).max_bytes
         memory = OutageMemory(storage.wakeups, size, settings.outage_ttl)
         outage = Outage(storage.stores.blocking, memory)
-        stores = Stores(*(Mirrored(store, outage) for store in storage.stores))
+        stores = Stores(*(OutageAwareStore(store, outage) for store in storage.stores))
         return Runtime(settings, emit, storage._replace(stores=stores), memory, outage)
 
     def _storage(self, settings: conf.Settings, emit: Emitter) -> Storage:

@@ -18,7 +18,7 @@ from django_stampede.exceptions import RecursiveRebuild
 from django_stampede.runtime.executors import Executor, LeftRunning
 
 
-class _Loader(ValueLoader):
+class _GetOrSetLoader(ValueLoader):
     has_run = False
     computes_on_giving_up = True
 
@@ -40,7 +40,7 @@ async def get_or_set(
         jitter=Jitter(), serves_stale=True, on_outage=OnOutage.RAISE, obey="nothing"
     )
     key, is_lazy = await handle.key(name, version), callable(default)
-    loader = _Loader(key, name, options, default if is_lazy else lambda: default)
+    loader = _GetOrSetLoader(key, name, options, default if is_lazy else lambda: default)
     add = None if is_lazy else partial(commands.set, name, default, timeout, version, "absent")
     try:
         return await _get_or_build(handle, loader, add)
@@ -53,12 +53,12 @@ async def get_or_set(
         if add or not handle.store.is_unavailable(error):
             return await loader.give_up(handle.executor, error)
     # Redis is down and IGNORE_EXCEPTIONS is on: the callers of this process still share a run.
-    loader = _Loader(key, name, options._replace(on_outage=OnOutage.FALL_BACK), default)
+    loader = _GetOrSetLoader(key, name, options._replace(on_outage=OnOutage.FALL_BACK), default)
     return (await rebuild(handle, loader, {key: None}))[key].value
 
 
 async def _get_or_build(
-    handle: Handle, loader: _Loader, add: Callable[[], Awaitable[object]] | None
+    handle: Handle, loader: _GetOrSetLoader, add: Callable[[], Awaitable[object]] | None
 ) -> Any:
     ((key, name),) = loader.names.items()
     found, codec = await lookup(handle, key, name, loader.options, "primary"), handle.runtime.codec

@@ -13,10 +13,9 @@ from django_stampede.core.options import TRY_ANYWAY, OnOutage, Options, make_opt
 from django_stampede.core.store import Backlog, Store
 from django_stampede.core.tracker import Tracker
 from django_stampede.runtime.executors import Executor, drive
-from django_stampede.runtime.primitives import BoundedDict, Wakeups
+from django_stampede.runtime.primitives import BoundedDict, Turnstiles, Wakeups
 from django_stampede.runtime.renewer import Renewer
 from django_stampede.runtime.scheduler import Scheduler
-from django_stampede.runtime.turnstiles import Turnstiles
 from django_stampede.signals import Emitter
 
 T = TypeVar("T")

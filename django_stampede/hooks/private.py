@@ -222,3 +222,29 @@ def send_in_one_piece(connection: Any, size: int) -> None:
 
 def socket_of(connection: Any) -> socket:
     return connection._sock  # type: ignore[no-any-return]
+
+
+def create_pools_under(factory: Any, lock: Callable[[], Any]) -> None:
+    """Make this connection factory hold `lock()` while it looks for a pool or creates one."""
+    get_or_create = factory.get_or_create_connection_pool
+
+    def one_at_a_time(params: dict[str, Any]) -> Any:
+        with lock():
+            return get_or_create(params)
+
+    factory.get_or_create_connection_pool = one_at_a_time
+
+
+def wrap_client(client: Any, decode: Callable[..., Any], reverse_key: Callable[..., Any]) -> None:
+    """Replace two methods of this one django-redis client. Each gets the original first."""
+    client.decode = partial(decode, client.decode)
+    client.reverse_key = partial(reverse_key, client.reverse_key)
+
+
+def kept_client(backend: Any) -> Any:
+    """The client that a django-redis backend has made, or None. Its `close()` looks there."""
+    return backend._client
+
+
+def keep_client(backend: Any, client: Any) -> None:
+    backend._client = client

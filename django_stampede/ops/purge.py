@@ -18,8 +18,8 @@ from django_stampede.core.tags import parse_tags
 from django_stampede.pages.config import site_settings
 from django_stampede.pages.invalidation import invalidate_pages, invalidate_url
 from django_stampede.pages.keys import tags_for_url
-from django_stampede.stores.backlog import Outage
-from django_stampede.stores.redis.breaker import ERRORS
+from django_stampede.stores.outage import Outage
+from django_stampede.stores.redis.errors import ERRORS
 
 
 class PurgeFailed(Exception):

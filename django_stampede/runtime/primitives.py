@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -14,13 +14,16 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 V = TypeVar("V")
-
+# The bytes that Python spends on a cached item besides its key and its value. Maps that are
+# bounded in bytes count it, or very many tiny items would pass for almost nothing.
+ITEM_OVERHEAD = 300
 # The clock for deadlines. freezegun stops time.monotonic(), which would make waits endless.
 clock: Callable[[], float] = (
     partial(time.clock_gettime, time.CLOCK_MONOTONIC)
     if hasattr(time, "clock_gettime")
     else partial(time.monotonic)
 )
+_bounded_dicts: "WeakValueDictionary[int, BoundedDict[Any]]" = WeakValueDictionary()
 
 
 def restore(variable: ContextVar[V], inner: V, outer: V) -> None:
@@ -186,8 +189,6 @@ _fork_safe_locks: WeakSet[ForkSafeLock] = WeakSet()
 if hasattr(os, "register_at_fork"):  # not on Windows
     os.register_at_fork(after_in_child=_replace_locks)
 
-_bounded_dicts: "WeakValueDictionary[int, BoundedDict[Any]]" = WeakValueDictionary()
-
 
 def clear_bounded_dicts() -> None:
     """For tests: forget all that this process has learned."""
@@ -220,3 +221,25 @@ class BoundedDict(Generic[V]):
     def clear(self) -> None:
         with self._lock.current:
             self._items.clear()
+
+
+class Turnstiles:
+    """Lines up this process's waiters for a lock, so that only the first one asks the store."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, FairSemaphore] = {}
+        self._waiters: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def line(self, key: str) -> Iterator[FairSemaphore]:
+        with self._lock:
+            line = self._lines.setdefault(key, FairSemaphore(1))
+            self._waiters[key] += 1
+        try:
+            yield line
+        finally:
+            with self._lock:
+                self._waiters[key] -= 1
+                if not self._waiters[key]:
+                    del self._waiters[key], self._lines[key]

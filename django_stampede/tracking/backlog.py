@@ -1,64 +1,59 @@
-"""Writes that the ledger has not heard of yet."""
+"""The written tables that could not be reported to the ledger, because Redis was away."""
 
 import logging
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 
-from django_stampede.runtime.primitives import start_thread
+from django_stampede.runtime.retrying import RetrySet
 
 logger = logging.getLogger("django_stampede")
 FIRST_RETRY = 0.05
 LONGEST_RETRY = 1.0
 
 
-class Backlog:
-    """Keeps the tables, so it is bounded, and sends them from a thread until that works."""
+class UnsentTables(RetrySet[str]):
+    """Holds the tables' names rather than each write, so the schema bounds its size."""
 
     def __init__(self, send: Callable[[], object]) -> None:
-        self.tables: dict[str, object] = {}  # replaced, never changed
+        """`send` reports the tables to the ledger, inside `sending()`."""
+        super().__init__("ledger")
+        # A copy of the backlog that is replaced and never changed, so a hit reads it with no lock.
+        self.tables: dict[str, object] = {}
         self._send = send
-        self._lock = threading.Lock()
-        self._is_retrying = self._is_closed = False
 
     def add(self, tables: Iterable[str], error: BaseException) -> None:
+        """Keep tables whose report failed with `error`. Only the first failure is logged."""
         with self._lock:
-            self.tables = self.tables | dict.fromkeys(tables, object())
+            self._add(tables)
+            self.tables = self.backlog.copy()
             if self._is_retrying:
                 return
-            with suppress(RuntimeError):  # at exit, which makes a last attempt
-                start_thread("ledger", self._retry)
-                self._is_retrying = True
+            with suppress(RuntimeError):  # the process is exiting, and `close` makes a last attempt
+                self._start_retrying()
         logger.warning("Could not report a write to the cache, and will keep trying: %r", error)
 
-    @contextmanager
-    def sending(self) -> Iterator[Iterable[str]]:
-        """Gives the tables, and forgets them unless the block raises."""
-        sent = self.tables
-        yield sent
-        if sent:
-            with self._lock:
-                # Race: one is written again after it was sent. That write has another token.
-                self.tables = {t: token for t, token in self.tables.items() if sent.get(t) != token}
+    def sending(self) -> AbstractContextManager[Iterable[str]]:
+        """Give the tables to report, and drop them unless the block raises."""
+        return self._sending(self.tables)
 
     def close(self) -> None:
-        self._is_closed = True
-        if self.tables:
-            try:
-                self._send()
-            except Exception as error:
-                names = ", ".join(sorted(self.tables))
-                logger.error("Entries built from %s may be old until they expire: %r", names, error)
+        """End the thread, and make one last attempt."""
+        super().close()
+        try:
+            self._attempt()
+        except Exception as error:
+            names = ", ".join(sorted(self.tables))
+            logger.error("Entries built from %s may be old until they expire: %r", names, error)
 
-    def _retry(self) -> None:
-        pause = FIRST_RETRY
-        while True:
-            time.sleep(pause)
-            with self._lock:
-                if self._is_closed or not self.tables:
-                    self._is_retrying = False
-                    return
-            with suppress(Exception):
-                self._send()
-            pause = min(pause * 2, LONGEST_RETRY)
+    def _attempt(self) -> bool:
+        if self.tables:
+            self._send()
+        return True
+
+    def _pause(self, attempts: int) -> float:
+        return min(FIRST_RETRY * 2.0 ** min(attempts, 20), LONGEST_RETRY)
+
+    def _drop(self, sent: dict[str, object]) -> None:
+        with self._lock:
+            super()._drop(sent)
+            self.tables = self.backlog.copy()

@@ -14,7 +14,7 @@ from django_stampede.core.footprint import Footprint
 from django_stampede.core.handle import Runtime
 from django_stampede.core.ledger import LedgerStore, Position
 from django_stampede.runtime.executors import drive
-from django_stampede.tracking.backlog import Backlog
+from django_stampede.tracking.backlog import UnsentTables
 from django_stampede.tracking.mirror import Mirror, Reading, Snapshot
 from django_stampede.tracking.policy import Policy
 from django_stampede.tracking.reads import Age, Part, open_reads
@@ -42,7 +42,7 @@ class TableTracker:
     ) -> None:
         self._given, self._store, self._fallback = given, store, fallback
         self._mirror, self._fallback_mirror = Mirror(), Mirror()
-        self._backlog = Backlog(lambda: drive(self._sync(store)))
+        self._backlog = UnsentTables(lambda: drive(self._sync(store)))
 
     @cached_property
     def policy(self) -> Policy:

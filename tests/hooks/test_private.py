@@ -245,6 +245,10 @@ def test_django_redis(deployment):
     assert (urls, given, type(compressor)) == ([url], options, IdentityCompressor)
     assert serializer.loads(backend.client.encode("x")) == "x"
 
+    assert private.kept_client(backend) is backend.client
+    private.keep_client(backend, replacement := object())
+    assert backend.client is replacement
+
     shared, own = ConnectionFactory({}), ConnectionFactory({})
     private.stop_sharing_pools(own)
     assert own.connect(url).connection_pool is not shared.connect(url).connection_pool

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from redis.crc import key_slot
 
 from django_stampede.core.entry import MAGIC, Entry
-from django_stampede.stores.redis.names import Names
+from django_stampede.stores.redis.names import KeyNames
 from tests.support.callers import Loader, eventually, never
 from tests.support.site import Site, is_hit, template
 
@@ -81,7 +81,7 @@ def test_an_unknown_version_is_a_miss(cache, server):
 
 @given(prefix=st.sampled_from(["", "shop"]), key=st.text("ab{}é", max_size=6))
 def test_a_lease_is_in_its_values_slot_and_holds_its_whole_key(prefix, key):
-    names = Names(prefix)
+    names = KeyNames(prefix)
     assert key_slot(names.lease(key).encode()) == key_slot(key.encode())
     assert names.leased_key(names.lease(key)) == key
 
@@ -95,12 +95,12 @@ def test_no_helper_key_is_left_once_the_entries_have_expired(configure, server):
     with pytest.raises(KeyError):
         cache.remember("failed", 60, Loader(KeyError()), tags="w")
     cache.invalidate_tags("u", "never used", soft=True)
-    notices = {Names(cache.key_prefix).notice(tag, True).encode() for tag in ("u", "never used")}
+    notices = {KeyNames(cache.key_prefix).notice(tag, True).encode() for tag in ("u", "never used")}
     assert eventually(lambda: set(server.keys(f"{cache.key_prefix}*")) == notices, 3)
     assert all(0 < server.ttl(notice) <= 60 for notice in notices)
 
 
 def test_an_evicted_tag_invalidates_its_entries(cache, server):
     cache.put("k", "old", 60, tags="t")
-    server.delete(Names(cache.key_prefix).tag("t"))
+    server.delete(KeyNames(cache.key_prefix).tag("t"))
     assert cache.get("k") is None

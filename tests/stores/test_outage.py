@@ -5,7 +5,7 @@ import pytest
 import redis
 
 from django_stampede import invalidate_url
-from django_stampede.stores.redis import leases, scripts
+from django_stampede.stores.redis import scripts
 from tests.support.callers import PATIENCE, Loader, eventually, never, results, spawn, together
 from tests.support.internals import forbid_commands, wait_for_followers, wait_for_holder
 from tests.support.proxy import Proxy
@@ -160,7 +160,7 @@ def test_pages_and_fragments_are_served(cache, own, settings, flavour, through):
     assert eventually(lambda: is_hit(site.get()))
 
 
-@pytest.mark.parametrize("script", [leases.CLAIM, leases.COMMIT, scripts.LOCK])
+@pytest.mark.parametrize("script", [scripts.CLAIM, scripts.COMMIT, scripts.LOCK])
 def test_a_reply_cut_in_the_middle_is_asked_for_again(configure, own, script, events):
     with Proxy(own.port) as proxy:
         cache, load = configure(proxy.url, PATIENCE), Loader()

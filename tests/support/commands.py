@@ -1,8 +1,8 @@
 """Stepping in between two commands of one call."""
 
-from django_stampede.stores.redis.connections import Node
-from django_stampede.stores.redis.leases import CLAIM
+from django_stampede.stores.redis.node import Node
 from django_stampede.stores.redis.pools import Pipeline
+from django_stampede.stores.redis.scripts import CLAIM
 
 
 def before_command(monkeypatch, matches, step):

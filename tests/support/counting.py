@@ -3,7 +3,7 @@
 import threading
 
 from django_stampede.core import counter, counts
-from django_stampede.stores.redis import counts as redis_counts
+from django_stampede.stores.redis import store as redis_counts
 
 
 def send_quickly(monkeypatch):

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from django_stampede.runtime.primitives import Event, block, clock
-from django_stampede.stores.memory import MemoryStore
+from django_stampede.stores.memory.store import MemoryStore
 from django_stampede.stores.redis.transport import AsyncTransport
 from tests.support.callers import PATIENCE, eventually, never
 
@@ -103,11 +103,11 @@ def is_using_outage_memory(cache):
 
 
 def limit_backlog(monkeypatch, size):
-    monkeypatch.setattr("django_stampede.stores.backlog.MAX_BACKLOG", size)
+    monkeypatch.setattr("django_stampede.stores.outage.MAX_BACKLOG", size)
 
 
 def pause_backlog_retries(monkeypatch):
-    monkeypatch.setattr("django_stampede.stores.backlog.Outage._retry", lambda self: None)
+    monkeypatch.setattr("django_stampede.stores.outage.Outage._retry", lambda self: None)
 
 
 def is_listening(cache):

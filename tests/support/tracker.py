@@ -22,7 +22,7 @@ def unsent_tables(cache):
 
 
 def stop_retries(monkeypatch):
-    monkeypatch.setattr("django_stampede.tracking.backlog.start_thread", lambda *args: None)
+    monkeypatch.setattr("django_stampede.tracking.backlog.UnsentTables._retry", lambda self: None)
 
 
 @contextmanager

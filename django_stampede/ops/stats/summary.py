@@ -13,7 +13,7 @@ from django.core.cache import DEFAULT_CACHE_ALIAS
 from django_stampede.backends.aliases import runtime_of
 from django_stampede.core.counts import HOUR, HOURS_KEPT, SEPARATOR, Kind, Series, Sheet
 from django_stampede.runtime.executors import drive
-from django_stampede.stores.redis import breaker
+from django_stampede.stores.redis.errors import ERRORS
 
 KINDS: tuple[Kind, ...] = "pages", "fragments", "values"
 _SERIES: tuple[Series, ...] = "totals", "views", "served", "builds", "microseconds", "tables"
@@ -121,7 +121,7 @@ def read_sheets(alias: str, series: Sequence[Series], hours: range) -> dict[Shee
     sheets = [Sheet(name, hour) for name in series for hour in hours]
     try:
         found = drive(runtime.stores.blocking.read_counts(sheets))
-    except breaker.ERRORS as error:
+    except ERRORS as error:
         raise StatsUnavailable(f"The statistics of {alias!r} cannot be read: {error}") from error
     return dict(zip(sheets, found, strict=True))
 

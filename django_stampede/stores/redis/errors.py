@@ -3,13 +3,48 @@
 from django.core.exceptions import ImproperlyConfigured
 from redis import exceptions
 
-from django_stampede.stores.redis import breaker
+ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
+_REFUSALS = ("OOM ", "MISCONF ", "NOREPLICAS ", "BUSY ", "READONLY ", "TRYAGAIN ", "MASTERDOWN ")
+_REFUSAL_TYPES = (
+    exceptions.OutOfMemoryError,
+    exceptions.ReadOnlyError,
+    exceptions.TryAgainError,
+    exceptions.ClusterError,  # "TTL exhausted", while a slot is between two nodes
+    exceptions.MaxConnectionsError,
+)
 _DENIALS = ("ACL failure in script", "The user executing the script", "NOPERM")
 
 
 class UnsupportedServer(ImproperlyConfigured, exceptions.ResponseError):
     """The server will never take this command, so IGNORE_EXCEPTIONS does not hide it."""
+
+
+def is_outage(error: BaseException) -> bool:
+    if isinstance(error, exceptions.RedisClusterException):
+        cause = error.__cause__
+        # Older clients close a connection under another thread as they look for the nodes.
+        raced = isinstance(cause, AttributeError | OSError | ValueError)
+        return cause is None or raced or is_outage(cause)
+    return isinstance(
+        error,
+        exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ClusterDownError,
+    ) and not isinstance(
+        error,
+        exceptions.AuthenticationError
+        | exceptions.AuthorizationError
+        | exceptions.MaxConnectionsError,
+    )
+
+
+def is_refusal(error: BaseException) -> bool:
+    """The server is up, but cannot take this command now."""
+    if isinstance(error, exceptions.MaxConnectionsError):
+        return False  # our own pool is full; computing instead would only add to the load
+    return isinstance(error, _REFUSAL_TYPES) or (
+        isinstance(error, exceptions.ResponseError)
+        and any(word in str(error) for word in _REFUSALS)
+    )
 
 
 def is_cross_slot(error: object) -> bool:
@@ -19,9 +54,9 @@ def is_cross_slot(error: object) -> bool:
 
 
 def is_migrating(error: object) -> bool:
-    return isinstance(
-        error, exceptions.TryAgainError | exceptions.ClusterError
-    ) and not breaker.is_outage(error)
+    return isinstance(error, exceptions.TryAgainError | exceptions.ClusterError) and not is_outage(
+        error
+    )
 
 
 def explained(error: exceptions.RedisError) -> exceptions.RedisError:

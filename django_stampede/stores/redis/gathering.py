@@ -4,12 +4,12 @@ from collections.abc import Callable, Coroutine, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from django_stampede.stores.redis.connections import Node
-from django_stampede.stores.redis.pools import Command, Pipeline
+from django_stampede.stores.redis.node import Node
+from django_stampede.stores.redis.pools import Pipeline, RedisCommand
 from django_stampede.stores.redis.transport import Transport
 
 T = TypeVar("T")
-Steps = Coroutine[Any, Any, Any]
+RunningStep = Coroutine[Any, Any, Any]
 
 
 @dataclass(slots=True)
@@ -18,20 +18,20 @@ class _Request:
 
     node: Node
     key: str
-    command: Command
+    command: RedisCommand
 
     @property
-    def commands(self) -> Sequence[Command]:
+    def commands(self) -> Sequence[RedisCommand]:
         return self.command if type(self.command) is Pipeline else [self.command]
 
     def __await__(self) -> Generator["_Request", Any, Any]:
         return (yield self)
 
 
-class Gathered(Transport):
+class GatheringTransport(Transport):
     """Hands each command to `run_together`. Only those that are safe to repeat may take it."""
 
-    async def send(self, node: Node, key: str, command: Command, resend: bool = True) -> Any:
+    async def send(self, node: Node, key: str, command: RedisCommand, resend: bool = True) -> Any:
         assert resend
         return await _Request(node, key, command)
 
@@ -39,13 +39,13 @@ class Gathered(Transport):
         raise NotImplementedError
 
 
-async def run_together(transport: Transport, all_steps: Sequence[Steps]) -> list[Any]:
+async def run_together(transport: Transport, all_steps: Sequence[RunningStep]) -> list[Any]:
     """Each one's result. They are all run to their end before the first one's error is raised."""
-    outcomes: dict[Steps, Any] = dict.fromkeys(all_steps)
+    outcomes: dict[RunningStep, Any] = dict.fromkeys(all_steps)
     replies = dict(outcomes)
     try:
         while replies:
-            by_node: dict[Node, dict[Steps, _Request]] = {}
+            by_node: dict[Node, dict[RunningStep, _Request]] = {}
             for steps, reply in replies.items():
                 try:
                     request = (steps.throw if isinstance(reply, Exception) else steps.send)(reply)

@@ -17,13 +17,8 @@ from django_stampede.core.store import (
 )
 from django_stampede.stores.redis import scripts
 from django_stampede.stores.redis.scripts import Script
-from django_stampede.stores.redis.sender import ROUNDING, Call, Sender, ms, seconds
+from django_stampede.stores.redis.sender import ROUNDING, ScriptCall, Sender, seconds_left, to_ms
 
-CLAIM = Script("prelude", "clock", "handoff", "claim", writes=False)
-RENEW = Script("prelude", "clock", "handoff", "renew", writes=False)
-COMMIT = Script("prelude", "clock", "handoff", "commit")
-RELEASE = Script("prelude", "clock", "handoff", "release", writes=False)
-PERMITS = Script("clock", "permits", writes=False)
 # Two clocks may run this far apart in speed. Ages are rounded to the safe side by as much.
 DRIFT = 0.001
 Arguments = Sequence[object]
@@ -45,13 +40,13 @@ class RedisPermits(Sender):
     def permit_key(self) -> str:
         return f"{self._names.helpers}{{permits}}"
 
-    def _permit_call(self, action: str, *permits: PermitTerms) -> Call:
+    def _permit_call(self, action: str, *permits: PermitTerms) -> ScriptCall:
         first, key = permits[0], self.permit_key()
         keys = key, f"{key}:holders", f"{key}:queue", f"{key}:known"
-        pause = ms(store.PAUSE_AFTER_LOSS if first.expects_others or action == "renew" else 0)
-        head = self._names.channel, action, first.limit, ms(first.lease), pause
+        pause = to_ms(store.PAUSE_AFTER_LOSS if first.expects_others or action == "renew" else 0)
+        head = self._names.channel, action, first.limit, to_ms(first.lease), pause
         return (
-            PERMITS,
+            scripts.PERMITS,
             keys,
             (*head, first.rank, int(first.age * 1000), *(p.token for p in permits)),
         )
@@ -80,35 +75,43 @@ class RedisLeases(RedisPermits):
             yield [copy for copy in copies if not copy[0].startswith(prefix)], tags, age
 
     async def status(self, key: str, waiting: bool) -> Status:
-        pttl, held_for, error = await self._with_leases(scripts.STATUS, [key], [int(waiting)])
-        return Status(seconds(pttl), held_for / 1000, error.decode(errors="replace") or None)
+        pttl, held_for, error = await self._run_with_leases(scripts.STATUS, [key], [int(waiting)])
+        return Status(seconds_left(pttl), held_for / 1000, error.decode(errors="replace") or None)
 
     async def claim(
         self, terms: Terms, seen: Mapping[str, Seen], obey: store.Obey, overrule: bytes
     ) -> list[Claim]:
-        head = terms.token, ms(terms.lease), ms(terms.grace), obey, overrule
+        head = terms.token, to_ms(terms.lease), to_ms(terms.grace), obey, overrule
         args = [
             (key, (fingerprint, "" if age is None else int(age * (1 - DRIFT) * 1000)))
             for key, (fingerprint, age) in seen.items()
         ]
-        answers, ask_again = await self._per_key(CLAIM, head, args, "ask", terms.permit)
+        answers, ask_again = await self._run_lease_script(
+            scripts.CLAIM, head, args, "ask", terms.permit
+        )
         claims = [_claim(*answer) for answer in answers]
         won = [key for key, claim in zip(seen, claims, strict=True) if claim.verdict is Verdict.WON]
         if terms.permit and not won:
             await self.return_permit(terms.permit)
         elif ask_again:  # nobody holds a lease while queued
-            await self._per_key(RELEASE, (terms.token, "queued"), [(key, ()) for key in won])
+            await self._run_lease_script(
+                scripts.RELEASE, (terms.token, "queued"), [(key, ()) for key in won]
+            )
             queued = Claim(Verdict.QUEUED, ask_again / 1000)
             return [queued if claim.verdict is Verdict.WON else claim for claim in claims]
         return claims
 
     async def renew(self, leases: Sequence[tuple[str, Terms]]) -> list[bool]:
-        args = [(key, (t.token, ms(t.lease), ms(t.grace))) for key, t in leases]
-        return list(map(bool, (await self._per_key(RENEW, (), args))[0]))
+        args = [(key, (t.token, to_ms(t.lease), to_ms(t.grace))) for key, t in leases]
+        return list(map(bool, (await self._run_lease_script(scripts.RENEW, (), args))[0]))
 
     async def commit(self, terms: Terms, commits: Sequence[Commit]) -> list[Ending]:
-        args = [(c.key, (c.replaces, int(c.may_have_expired), c.raw, ms(c.ttl))) for c in commits]
-        answers, _ = await self._per_key(COMMIT, (terms.token,), args, "return", terms.permit)
+        args = [
+            (c.key, (c.replaces, int(c.may_have_expired), c.raw, to_ms(c.ttl))) for c in commits
+        ]
+        answers, _ = await self._run_lease_script(
+            scripts.COMMIT, (terms.token,), args, "return", terms.permit
+        )
         return [Ending(bool(held), bool(waited)) for held, waited in answers]
 
     async def release(
@@ -116,11 +119,13 @@ class RedisLeases(RedisPermits):
     ) -> list[Ending]:
         head: list[object] = [terms.token, "failed" if failure else "done"]
         if failure:
-            head += failure.error.encode(errors="replace"), ms(failure.error_ttl), failure.basis
-            head += map(ms, (store.FIRST_BACKOFF, store.LONGEST_BACKOFF, store.FAILURE_MEMORY))
-            head.append(ms(failure.counts_for))
+            head += failure.error.encode(errors="replace"), to_ms(failure.error_ttl), failure.basis
+            head += map(to_ms, (store.FIRST_BACKOFF, store.LONGEST_BACKOFF, store.FAILURE_MEMORY))
+            head.append(to_ms(failure.counts_for))
         args = [(key, ()) for key in keys]
-        answers, _ = await self._per_key(RELEASE, head, args, "return", terms.permit)
+        answers, _ = await self._run_lease_script(
+            scripts.RELEASE, head, args, "return", terms.permit
+        )
         return [Ending(bool(held), bool(waited)) for held, waited in answers]
 
     async def revoke(self, keys: Sequence[str]) -> None:
@@ -128,7 +133,7 @@ class RedisLeases(RedisPermits):
             leases, node = list(map(self._names.lease, group)), self._topology.primary(group[0])
             await self._run(scripts.REVOKE, leases, (self._names.channel, *group), node)
 
-    async def _per_key(
+    async def _run_lease_script(
         self,
         script: Script,
         head: Arguments,
@@ -142,7 +147,7 @@ class RedisLeases(RedisPermits):
             places.setdefault(key, []).append(place)
         by_slot = await self._probed_groups(places)
         groups = [[place for key in group for place in places[key]] for group in by_slot]
-        calls: list[Call] = [
+        calls: list[ScriptCall] = [
             (
                 script,
                 [name for place in group for name in self._with_helpers(items[place][0])],
@@ -169,4 +174,4 @@ def _claim(verdict: int, left: int, failures: int, text: bytes = b"", basis: byt
     if verdict == Verdict.HANDED:
         return Claim(Verdict.HANDED, left / 1000 * (1 + DRIFT) + ROUNDING, raw=text)
     error = text.decode(errors="replace")
-    return Claim(Verdict(verdict), seconds(left) or 0.0, failures, error, basis)
+    return Claim(Verdict(verdict), seconds_left(left) or 0.0, failures, error, basis)

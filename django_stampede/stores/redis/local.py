@@ -12,14 +12,12 @@ from cachetools import LRUCache
 from redis import Connection, Redis
 
 from django_stampede.hooks import private
-from django_stampede.runtime.primitives import clock
+from django_stampede.runtime.primitives import ITEM_OVERHEAD, clock
 from django_stampede.stores.redis.pubsub import PING_INTERVAL, Subscription
 
 logger = logging.getLogger("django_stampede")
-# What Python spends on an item besides its key and its bytes.
-ITEM_OVERHEAD = 300
 # A copy is its bytes, when it must go, its size, and when it expires on the server.
-Copy = tuple[bytes, float, int, float]
+LocalCopy = tuple[bytes, float, int, float]
 
 
 class LocalTier(Subscription):
@@ -33,9 +31,9 @@ class LocalTier(Subscription):
         super().__init__(connect)
         self._prefix = prefix
         self._max_age = max_age
-        self._copies: LRUCache[str, Copy] = LRUCache(max_bytes, getsizeof=lambda copy: copy[2])
+        self._copies: LRUCache[str, LocalCopy] = LRUCache(max_bytes, getsizeof=lambda copy: copy[2])
         # The copies from when the connection was lost, and when it was last heard from.
-        self._last: tuple[dict[str, Copy], float] = {}, 0.0
+        self._last: tuple[dict[str, LocalCopy], float] = {}, 0.0
         self._fills: dict[str, object] = {}  # keys being read, and by which read
         self._lock = threading.Lock()
         self._connection: Any = None
@@ -72,21 +70,21 @@ class LocalTier(Subscription):
         with self._lock:
             if not self.is_live:
                 return None
-            claim = object()
-            self._fills.update((key, claim) for key in keys if key.startswith(self._prefix))
-            return claim
+            ticket = object()
+            self._fills.update((key, ticket) for key in keys if key.startswith(self._prefix))
+            return ticket
 
-    def fill(self, claim: object, found: Iterable[tuple[str, bytes | None, float]]) -> None:
+    def fill(self, ticket: object, found: Iterable[tuple[str, bytes | None, float]]) -> None:
         """End a read. Each key comes with its bytes, and when they expire on the server."""
         with self._lock:
             for key, raw, expires in found:
-                if self._fills.get(key) is not claim:
+                if self._fills.get(key) is not ticket:
                     continue
                 del self._fills[key]
                 if raw is not None:
-                    goes, size = min(expires, clock() + self._max_age), len(raw) + len(key)
+                    drop_at, size = min(expires, clock() + self._max_age), len(raw) + len(key)
                     with suppress(ValueError):  # larger than the whole tier
-                        self._copies[key] = raw, goes, size + ITEM_OVERHEAD, expires
+                        self._copies[key] = raw, drop_at, size + ITEM_OVERHEAD, expires
 
     def forget(self, keys: Iterable[str] | None) -> None:
         with self._lock:
@@ -101,7 +99,7 @@ class LocalTier(Subscription):
             now, current = clock(), (item for item in copies.items() if item[1][1] > heard_at)
             return [(key, copy[0], copy[3] - now) for key, copy in current], now - heard_at
 
-    def _go_deaf(self) -> None:
+    def _stop_trusting(self) -> None:
         last = (dict(self._copies), self._heard_at) if self.is_live else self._last
         self._drop(None)
         self.is_live, self._last = False, last
@@ -123,7 +121,7 @@ class LocalTier(Subscription):
         try:
             self._drain(self._connection, 0)
         except BaseException as error:
-            self._go_deaf()
+            self._stop_trusting()
             if not isinstance(error, Exception):
                 raise
             self._error = error
@@ -159,7 +157,7 @@ class LocalTier(Subscription):
 
     def _lost(self, error: Exception | None) -> None:
         with self._lock:
-            self._go_deaf()
+            self._stop_trusting()
         if error is not None and not self._has_warned:
             self._has_warned = True
             logger.warning("LOCAL is off for as long as CLIENT TRACKING does not work: %s", error)

@@ -10,7 +10,7 @@ from redis.crc import key_slot
 from django_stampede.core.ledger import CLOCK
 
 
-class Names:
+class KeyNames:
     def __init__(self, key_prefix: str) -> None:
         self.helpers = f"{key_prefix}:stampede:"
         self.channel = f"{self.helpers}wake"

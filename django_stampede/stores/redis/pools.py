@@ -11,15 +11,15 @@ from redis import ConnectionPool, Redis, RedisCluster, exceptions
 from redis.sentinel import MasterNotFoundError, SentinelConnectionPool
 
 from django_stampede.hooks import private
-from django_stampede.stores.redis.breaker import ERRORS
+from django_stampede.stores.redis.errors import ERRORS
 
-Command = tuple[Any, ...]
+RedisCommand = tuple[Any, ...]
 # Up to this many bytes, copying a value costs less than sending it apart.
 ONE_PIECE = 64_000
 _RETRY_OPTIONS = ("retry", "retry_on_error", "retry_on_timeout")
 
 
-class Pipeline(tuple[Command, ...]):
+class Pipeline(tuple[RedisCommand, ...]):
     """Commands for one round trip. Its reply is a list, with an error for each one that failed."""
 
     __slots__ = ()
@@ -44,7 +44,7 @@ class Pool(ABC):
     """The connections to one server."""
 
     @abstractmethod
-    def send(self, key: str, command: Command, resend: bool) -> Any:
+    def send(self, key: str, command: RedisCommand, resend: bool) -> Any:
         """Without `resend`, a command that may have reached the server is not sent again."""
 
     @abstractmethod
@@ -54,10 +54,10 @@ class Pool(ABC):
 class _PinnedPipeline(redis.client.Pipeline):
     """Uses a client's one connection, and leaves it to that client."""
 
-    def __init__(self, lane: Redis) -> None:
-        super().__init__(lane.connection_pool, lane.response_callbacks, False, None)
-        self.connection = lane.connection
-        private.send_in_one_piece(lane.connection, ONE_PIECE)
+    def __init__(self, pinned: Redis) -> None:
+        super().__init__(pinned.connection_pool, pinned.response_callbacks, False, None)
+        self.connection = pinned.connection
+        private.send_in_one_piece(pinned.connection, ONE_PIECE)
 
     def reset(self) -> None:  # type: ignore[override]
         self.connection = None  # or it would go back to the pool
@@ -75,16 +75,16 @@ class PinnedPool(Pool):
         self._client = client
         self._idle: list[Redis] = []
 
-    def send(self, key: str, command: Command, resend: bool) -> Any:
+    def send(self, key: str, command: RedisCommand, resend: bool) -> Any:
         try:
-            lane = self._idle.pop()
+            pinned = self._idle.pop()
         except IndexError:
             return self._use(self._client.client(), command)
-        if not resend and self._was_closed(lane):
-            self._discard(lane)
+        if not resend and self._was_closed(pinned):
+            self._discard(pinned)
             return self._use(self._client.client(), command)
         try:
-            return self._use(lane, command)
+            return self._use(pinned, command)
         except (exceptions.ConnectionError, exceptions.ReadOnlyError):
             # The server may have closed it while it was idle, and the others with it.
             self.close_idle()
@@ -97,33 +97,33 @@ class PinnedPool(Pool):
             while True:
                 self._discard(self._idle.pop())
 
-    def _use(self, lane: Redis, command: Command) -> Any:
+    def _use(self, pinned: Redis, command: RedisCommand) -> Any:
         try:
             if type(command) is Pipeline:
-                reply = _executed(_PinnedPipeline(lane), command)
+                reply = _executed(_PinnedPipeline(pinned), command)
             else:
-                reply = lane.execute_command(*command)
+                reply = pinned.execute_command(*command)
         except BaseException as error:
             if keeps_connection(error):
-                self._idle.append(lane)
+                self._idle.append(pinned)
             else:
-                self._discard(lane)
+                self._discard(pinned)
             raise
-        self._idle.append(lane)
+        self._idle.append(pinned)
         return reply
 
     @staticmethod
-    def _was_closed(lane: Any) -> bool:
+    def _was_closed(pinned: Any) -> bool:
         try:
-            return bool(lane.connection.can_read())
+            return bool(pinned.connection.can_read())
         except ERRORS:
             return True
 
     @staticmethod
-    def _discard(lane: Any) -> None:
+    def _discard(pinned: Any) -> None:
         with suppress(*ERRORS):
-            lane.connection.disconnect()
-        lane.close()
+            pinned.connection.disconnect()
+        pinned.close()
 
 
 class ClientPool(Pool):
@@ -134,7 +134,7 @@ class ClientPool(Pool):
         self._pool = client.connection_pool
         self._retries = any(map(self._pool.connection_kwargs.get, _RETRY_OPTIONS))
 
-    def send(self, key: str, command: Command, resend: bool) -> Any:
+    def send(self, key: str, command: RedisCommand, resend: bool) -> Any:
         try:
             return self._send(command, resend)
         except exceptions.ReadOnlyError:
@@ -151,7 +151,7 @@ class ClientPool(Pool):
     def close_idle(self) -> None:
         close_idle(self._pool)
 
-    def _send(self, command: Command, resend: bool) -> Any:
+    def _send(self, command: RedisCommand, resend: bool) -> Any:
         if type(command) is Pipeline:
             return _pipelined(self._client, command)
         if resend or not self._retries:
@@ -184,7 +184,7 @@ class SentinelPool(ClientPool):
         self._both: list[Any] = [self._pool, inherited]
         self._addresses: set[object] = set()
 
-    def send(self, key: str, command: Command, resend: bool) -> Any:
+    def send(self, key: str, command: RedisCommand, resend: bool) -> Any:
         addresses = {pool.master_address for pool in self._both} - {None}
         if addresses != self._addresses:
             if len(addresses) > 1:
@@ -201,7 +201,7 @@ class ClusterPool(Pool):
     def __init__(self, connect: Callable[[], RedisCluster]) -> None:
         self._connect = connect
 
-    def send(self, key: str, command: Command, resend: bool) -> Any:
+    def send(self, key: str, command: RedisCommand, resend: bool) -> Any:
         cluster = self._connect()
         if type(command) is Pipeline:
             return self._pipelined(cluster, key, command)
@@ -228,7 +228,7 @@ class ClusterPool(Pool):
             for command, reply in zip(commands, replies, strict=True)
         ]
 
-    def _alone(self, command: Command) -> Any:
+    def _alone(self, command: RedisCommand) -> Any:
         try:
             return self.send(command[3 if command[0].startswith("EVAL") else 1], command, True)
         except (exceptions.ResponseError, exceptions.ClusterError) as error:

@@ -9,7 +9,7 @@ from typing import Any, cast
 from redis import Connection, Redis, exceptions
 
 from django_stampede.runtime.primitives import Event, Wakeups, clock, start_thread
-from django_stampede.stores.redis.credentials import relay_in
+from django_stampede.stores.redis.options import relay_in
 
 logger = logging.getLogger("django_stampede")
 PING_INTERVAL = 1.0

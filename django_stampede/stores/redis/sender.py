@@ -9,16 +9,19 @@ from typing import Any, Self
 from redis import exceptions
 
 from django_stampede.runtime.primitives import clock
-from django_stampede.stores.redis import breaker, scripts
-from django_stampede.stores.redis.connections import Node
+from django_stampede.stores.redis import scripts
 from django_stampede.stores.redis.errors import (
+    ERRORS,
     UnsupportedServer,
     explained,
     is_cross_slot,
     is_migrating,
+    is_outage,
+    is_refusal,
 )
-from django_stampede.stores.redis.gathering import Gathered
-from django_stampede.stores.redis.pools import Command, Pipeline
+from django_stampede.stores.redis.gathering import GatheringTransport
+from django_stampede.stores.redis.node import Node
+from django_stampede.stores.redis.pools import Pipeline, RedisCommand
 from django_stampede.stores.redis.scripts import Script
 from django_stampede.stores.redis.servers import Servers
 from django_stampede.stores.redis.transport import Transport
@@ -32,20 +35,20 @@ PROBE_INTERVAL = 60.0
 # The server's times are cut to milliseconds.
 ROUNDING = 0.002
 # A script, its keys and its arguments.
-Call = tuple[Script, Sequence[str], Sequence[Any]]
+ScriptCall = tuple[Script, Sequence[str], Sequence[Any]]
 
 
-def ms(seconds: float | None) -> int | str:
+def to_ms(seconds: float | None) -> int | str:
     if not seconds:
         return "keep" if seconds is None else "0"
     return "never" if seconds == math.inf else math.ceil(round(seconds * 1000, 3))
 
 
-def seconds(pttl: int) -> float | None:
+def seconds_left(pttl: int) -> float | None:
     return None if pttl == -2 else math.inf if pttl == -1 else pttl / 1000
 
 
-def checked(replies: list[Any]) -> list[Any]:
+def raise_first_error(replies: list[Any]) -> list[Any]:
     for reply in replies:
         if isinstance(reply, Exception):
             raise reply
@@ -65,7 +68,7 @@ class Sender:
     @cached_property
     def _gathered(self) -> Self:
         """This store, for steps that `run_together` runs."""
-        return type(self)(self._servers, Gathered())
+        return type(self)(self._servers, GatheringTransport())
 
     def check(self, keys: Iterable[str]) -> None:
         if self._topology.down:
@@ -78,7 +81,7 @@ class Sender:
             self.check(map(self._names.tag, tags))
 
     def is_unavailable(self, error: BaseException) -> bool:
-        return breaker.is_outage(error) or breaker.is_refusal(error)
+        return is_outage(error) or is_refusal(error)
 
     def listen(self, key: str) -> bool:
         return self._servers.listen(key)
@@ -110,10 +113,10 @@ class Sender:
         return bool(node and node.is_one_server)
 
     def _by_node(self, keys: Iterable[str]) -> list[list[str]]:
-        """Keys for one `_with_keys`."""
+        """Keys for one `_multi_key_command`."""
         return _split(keys, self._topology.primary)
 
-    async def _with_keys(self, node: Node, name: str, keys: Sequence[str]) -> list[Any]:
+    async def _multi_key_command(self, node: Node, name: str, keys: Sequence[str]) -> list[Any]:
         """The reply to MGET or DEL. Where the keys cannot go together, a reply for each."""
         if not node.enforces_slots or len(self._groups(keys)) == 1:
             try:
@@ -126,20 +129,24 @@ class Sender:
         return await self._for_each(node, name, keys)
 
     async def _for_each(self, node: Node, name: str, keys: Sequence[str]) -> list[Any]:
-        return checked(await self._send(node, keys[0], Pipeline((name, key) for key in keys)))
+        return raise_first_error(
+            await self._send(node, keys[0], Pipeline((name, key) for key in keys))
+        )
 
-    def _with_leases(self, script: Script, keys: Sequence[str], args: Sequence[Any]) -> Any:
+    def _run_with_leases(self, script: Script, keys: Sequence[str], args: Sequence[Any]) -> Any:
         return self._run(script, self._names.with_leases(keys), (self._names.channel, *args))
 
-    async def _answers(self, keys: list[str], call: Callable[[list[str]], Call]) -> list[Any]:
+    async def _run_for_each_key(
+        self, keys: list[str], call: Callable[[list[str]], ScriptCall]
+    ) -> list[Any]:
         """Run a script that has an answer for each key, on as many groups as it takes."""
         answers: dict[str, Any] = {}
-        for group, reply in await self._per_group(keys, call):
-            answers.update(zip(group, *checked([reply]), strict=True))
+        for group, reply in await self._try_per_group(keys, call):
+            answers.update(zip(group, *raise_first_error([reply]), strict=True))
         return [answers[key] for key in keys]
 
-    async def _per_group(
-        self, keys: list[str], call: Callable[[list[str]], Call]
+    async def _try_per_group(
+        self, keys: list[str], call: Callable[[list[str]], ScriptCall]
     ) -> list[tuple[list[str], Any]]:
         """Each group of the keys, with the reply to its call, or the error."""
         if len(keys) == 1:  # the usual case, which is spared the grouping
@@ -175,7 +182,7 @@ class Sender:
             count += await act(keys)
         return count
 
-    async def _send_keyless(self, node: Node, command: Command) -> Any:
+    async def _send_keyless(self, node: Node, command: RedisCommand) -> Any:
         try:
             return await self._send(node, "", command)
         except exceptions.ConnectionError as error:
@@ -224,15 +231,15 @@ class Sender:
             if script.writes:
                 self._servers.forget(keys)
 
-    async def _run_together(self, calls: Sequence[Call]) -> list[Any]:
+    async def _run_together(self, calls: Sequence[ScriptCall]) -> list[Any]:
         """The replies to calls that are safe to send twice, in one round trip per server.
 
         A call that must be sent again runs after those that followed it. One that fails does
         not hold back the others: the first error is raised once all have been tried.
         """
-        return checked(await self._try_together(calls))
+        return raise_first_error(await self._try_together(calls))
 
-    async def _try_together(self, calls: Sequence[Call]) -> list[Any]:
+    async def _try_together(self, calls: Sequence[ScriptCall]) -> list[Any]:
         by_node: dict[Node, list[int]] = {}
         for index, (_, keys, _) in enumerate(calls):
             by_node.setdefault(self._topology.primary(keys[0]), []).append(index)
@@ -242,11 +249,11 @@ class Sender:
                 for batch in _batches(indexes, calls):
                     answers = await self._run_on(node, [calls[index] for index in batch])
                     replies.update(zip(batch, answers, strict=True))
-            except breaker.ERRORS as error:
+            except ERRORS as error:
                 replies = dict.fromkeys(indexes, error) | replies
         return [replies[index] for index in range(len(calls))]
 
-    async def _run_on(self, node: Node, calls: Sequence[Call]) -> list[Any]:
+    async def _run_on(self, node: Node, calls: Sequence[ScriptCall]) -> list[Any]:
         if len(calls) == 1:
             return [await self._run(*calls[0], node)]
         key = calls[0][1][0]
@@ -280,7 +287,7 @@ def _split(keys: Iterable[str], by: Callable[[str], Hashable]) -> list[list[str]
     return [g[at : at + BATCH] for g in groups.values() for at in range(0, len(g), BATCH)]
 
 
-def _batches(indexes: list[int], calls: Sequence[Call]) -> Iterator[list[int]]:
+def _batches(indexes: list[int], calls: Sequence[ScriptCall]) -> Iterator[list[int]]:
     batch: list[int] = []
     keys = 0
     for index in indexes:

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from django_stampede.conf import LocalSettings
 from django_stampede.runtime.primitives import BoundedDict, Wakeups
-from django_stampede.stores.redis.connections import Node
 from django_stampede.stores.redis.local import LocalTier
-from django_stampede.stores.redis.names import Names
+from django_stampede.stores.redis.names import KeyNames
+from django_stampede.stores.redis.node import Node
 from django_stampede.stores.redis.pubsub import Listener
 from django_stampede.stores.redis.topology import Topology
 
@@ -22,7 +22,7 @@ class Servers:
     last_change: ClassVar[object] = object()
 
     def __init__(
-        self, topology: Topology, names: Names, wakeups: Wakeups, longest_build: float
+        self, topology: Topology, names: KeyNames, wakeups: Wakeups, longest_build: float
     ) -> None:
         self.topology = topology
         self.names = names

@@ -1,18 +1,73 @@
-"""The Store protocol on Redis, for either transport."""
+"""The LedgerStore protocol on Redis."""
 
 import math
+import os
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
+from django_stampede.core.counts import MAX_LABELS, Sheet
+from django_stampede.core.ledger import CLOCK, News, Position
 from django_stampede.core.store import Step
 from django_stampede.stores.redis import scripts
-from django_stampede.stores.redis.counts import RedisCounts
+from django_stampede.stores.redis.errors import ERRORS
 from django_stampede.stores.redis.gathering import run_together
-from django_stampede.stores.redis.ledger import RedisLedger
-from django_stampede.stores.redis.sender import Sender, ms
+from django_stampede.stores.redis.sender import BATCH, Sender, to_ms
 from django_stampede.stores.redis.tags import RedisTags
 from django_stampede.stores.redis.values import RedisValues
 
 T = TypeVar("T")
+
+
+class RedisLedger(Sender):
+    """Its keys share a hash tag, and so a Cluster slot."""
+
+    async def sync_ledger(
+        self, known: Position, written: Collection[str], watched: Collection[str]
+    ) -> News:
+        ledger = self._names.helpers + CLOCK
+        keys = self._names.clock, ledger, f"{ledger}:time"
+        self.check(keys[:1])
+        args = os.urandom(8).hex(), *known, len(written), *written, *watched
+        epoch, stamp, clock, members = await self._run(scripts.LEDGER, keys, args)
+        pairs = zip(members[::2], members[1::2], strict=True)
+        stamps = {name[1:].decode(): int(float(at)) for name, at in pairs if name[:1] == b"w"}
+        return News(Position(epoch, int(stamp)), clock, stamps)
+
+
+class RedisCounts(Sender):
+    """Each script has one key, so the sheets may lie on any shards."""
+
+    def _sheet_key(self, sheet: Sheet) -> str:
+        return f"{self._names.helpers}stats:{sheet.series}:{sheet.hour}"
+
+    def takes_counts(self, sheet: Sheet) -> bool:
+        try:
+            self.check([self._sheet_key(sheet)])
+        except ERRORS:
+            return False
+        return True
+
+    async def add_counts(self, sheet: Sheet, counts: Mapping[str, int], ttl: float) -> None:
+        key = self._sheet_key(sheet)
+        pairs = [
+            part for label, n in counts.items() for part in (n, label.encode(errors="replace"))
+        ]
+        try:
+            for at in range(0, len(pairs), 2 * BATCH):
+                await self._run(
+                    scripts.ADD_COUNTS, [key], (to_ms(ttl), MAX_LABELS, *pairs[at : at + 2 * BATCH])
+                )
+        finally:
+            if self._topology.closes_connections:  # no request's end follows, to close it
+                self.close_idle()
+
+    async def read_counts(self, sheets: Sequence[Sheet]) -> list[dict[str, int]]:
+        keys = [self._sheet_key(sheet) for sheet in sheets]
+        self.check(keys)
+        return [
+            {label.decode(): int(float(n)) for label, n in zip(r[::2], r[1::2], strict=True)}
+            for r in await self._run_together([(scripts.READ_COUNTS, [key], ()) for key in keys])
+        ]
 
 
 class RedisLocks(Sender):
@@ -27,7 +82,7 @@ class RedisLocks(Sender):
         return await self._lock(key, "reset" if replace else "extend", token, ttl)
 
     async def _lock(self, key: str, action: str, token: bytes, ttl: float) -> bool:
-        args = self._names.channel, action, token, ms(ttl)
+        args = self._names.channel, action, token, to_ms(ttl)
         return bool(await self._run(scripts.LOCK, [key], args))
 
 

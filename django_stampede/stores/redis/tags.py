@@ -10,15 +10,19 @@ from redis import RedisError
 from django_stampede.core.store import Invalidated
 from django_stampede.core.tags import new_generation
 from django_stampede.runtime.primitives import clock
-from django_stampede.stores.redis import breaker, scripts
-from django_stampede.stores.redis.connections import Node
-from django_stampede.stores.redis.errors import explained
+from django_stampede.stores.redis import scripts
+from django_stampede.stores.redis.errors import ERRORS, explained
 from django_stampede.stores.redis.gathering import run_together
+from django_stampede.stores.redis.node import Node
 from django_stampede.stores.redis.pools import Pipeline
-from django_stampede.stores.redis.scripts import Script
-from django_stampede.stores.redis.sender import BATCH, ROUNDING, Call, Sender, checked, ms
-
-NOTICE = Script("notice", writes=False)
+from django_stampede.stores.redis.sender import (
+    BATCH,
+    ROUNDING,
+    ScriptCall,
+    Sender,
+    raise_first_error,
+    to_ms,
+)
 
 
 class RedisTags(Sender):
@@ -41,9 +45,9 @@ class RedisTags(Sender):
         for node, key, group in self._tags_by_node(tags):
             try:
                 await self._invalidate_on(node, key, group, soft)
-            except breaker.ERRORS as error:  # the other servers' tags must still go
+            except ERRORS as error:  # the other servers' tags must still go
                 errors.append(error)
-        checked(errors)
+        raise_first_error(errors)
 
     def _tags_by_node(self, tags: Sequence[str]) -> Iterator[tuple[Node, str, list[str]]]:
         """Each with one of its keys. A notice is on its tag's server, so it needs no other."""
@@ -67,11 +71,13 @@ class RedisTags(Sender):
     async def _post_notices(
         self, node: Node, key: str, tags: list[str], soft: bool
     ) -> list[object]:
-        kept = ms(self._servers.longest_build)
+        kept = to_ms(self._servers.longest_build)
         token = f"{kept} {os.urandom(8).hex()}"
         notices = (self._names.notice(tag, soft) for tag in tags)
         # Not EVALSHA: sent again after a NOSCRIPT, they would come too late.
-        commands = Pipeline(("EVAL", NOTICE.source, 1, notice, token, kept) for notice in notices)
+        commands = Pipeline(
+            ("EVAL", scripts.NOTICE.source, 1, notice, token, kept) for notice in notices
+        )
         replies: list[object] = await self._send(node, key, commands)
         self._servers.own_notices.put(token, clock())
         return replies
@@ -94,7 +100,7 @@ class RedisTags(Sender):
         for node, key, group in self._tags_by_node(tags):
             notices = [notice(tag, soft) for tag in group for soft in (False, True)]
             commands = Pipeline((name, each) for each in notices for name in ("PTTL", "GET"))
-            replies = checked(await self._send(node, key, commands))
+            replies = raise_first_error(await self._send(node, key, commands))
             for each, pttl, token in zip(notices, replies[::2], replies[1::2], strict=True):
                 moments[each] = self._moment_of(pttl, token)
         return [Invalidated(moments[notice(t, False)], moments[notice(t, True)]) for t in tags]
@@ -112,7 +118,7 @@ class RedisTags(Sender):
             return
         for group in self._by_node(map(self._names.tag, tags)):
             try:
-                await self._with_keys(self._topology.primary(group[0]), "DEL", group)
+                await self._multi_key_command(self._topology.primary(group[0]), "DEL", group)
             finally:
                 self.forget(group)
 
@@ -121,8 +127,8 @@ class RedisTags(Sender):
     ) -> list[bytes]:
         by_key = {self._names.tag(tag): args for tag, args in by_tag.items()}
 
-        def call(group: list[str]) -> Call:
-            args = action, ms(ttl), *(arg for key in group for arg in by_key[key])
+        def call(group: list[str]) -> ScriptCall:
+            args = action, to_ms(ttl), *(arg for key in group for arg in by_key[key])
             return scripts.TAGS, group, args
 
-        return await self._answers(list(by_key), call)
+        return await self._run_for_each_key(list(by_key), call)

@@ -1,9 +1,12 @@
 """Which server has which key, worked out from django-redis' own client and options."""
 
 import copy
+import itertools
+import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,20 +14,22 @@ import redis
 import redis.asyncio
 from django_redis.client import DefaultClient
 from django_redis.pool import SentinelConnectionFactory
+from redis import ConnectionPool, Redis, RedisCluster
+from redis.cluster import ClusterNode
+from redis.crc import key_slot
 from redis.sentinel import SentinelConnectionPool
 
 from django_stampede.hooks import private
-from django_stampede.runtime.primitives import ForkSafeLock
+from django_stampede.runtime.primitives import BoundedDict, ForkSafeLock
 from django_stampede.signals import Emitter
-from django_stampede.stores.redis.breaker import Breaker
-from django_stampede.stores.redis.connections import Limits, Node
-from django_stampede.stores.redis.credentials import keep_authenticated
+from django_stampede.stores.redis.node import Breaker, ConnectionLimits, Node
 from django_stampede.stores.redis.options import (
     async_pool,
     closes_connections,
     for_own_use,
     for_resp2,
     is_plain,
+    keep_authenticated,
     without_parameter,
 )
 from django_stampede.stores.redis.pools import (
@@ -33,6 +38,7 @@ from django_stampede.stores.redis.pools import (
     PinnedPool,
     Pool,
     SentinelPool,
+    close_idle,
 )
 
 SOCKET_TIMEOUT = 5.0
@@ -63,19 +69,11 @@ def private_factory(factory_class: type, options: Mapping[str, Any]) -> Any:
 
 
 def create_sentinel_pools_once(client: Any) -> None:
-    """Race: django-redis lets two threads each create a URL's pool, and keeps the later one.
-
-    `SentinelPool` would then watch the other, and miss the news of a failover.
-    """
+    """Make sure that django-redis has one pool for each Sentinel URL, for `SentinelPool`."""
     factory = getattr(client, "connection_factory", None)
     if isinstance(factory, SentinelConnectionFactory):
-        get_or_create = factory.get_or_create_connection_pool
-
-        def one_at_a_time(params: dict[str, Any]) -> Any:
-            with _creating_pool.current:  # creating a pool opens no connection
-                return get_or_create(params)
-
-        factory.get_or_create_connection_pool = one_at_a_time
+        # Race: two threads each create the pool.
+        private.create_pools_under(factory, lambda: _creating_pool.current)
 
 
 def with_own_pools(client: Any) -> Any:
@@ -182,7 +180,9 @@ class LocationTopology(Topology):
             pool = SentinelPool(client, inherited.connect(index).connection_pool)
         else:
             pool = ClientPool(client)
-        limits = Limits(theirs.max_connections, getattr(theirs, "timeout", None) or POOL_TIMEOUT)
+        limits = ConnectionLimits(
+            theirs.max_connections, getattr(theirs, "timeout", None) or POOL_TIMEOUT
+        )
         return Node(pool, limits, Breaker(address(url), self._emit, self.down))
 
     def primary(self, key: str) -> Node:
@@ -226,10 +226,113 @@ class GivenClient(Topology):
         else:
             pool = ClientPool(client)
         breaker = Breaker("the given client", emit, self.down)
-        self.only = self._node = Node(pool, Limits(CONNECTIONS, POOL_TIMEOUT), breaker)
+        self.only = self._node = Node(pool, ConnectionLimits(CONNECTIONS, POOL_TIMEOUT), breaker)
 
     def primary(self, key: str) -> Node:
         return self._node
 
     def close_idle(self) -> None:
         """The connections are the caller's."""
+
+
+@lru_cache(maxsize=4096)
+def _slot_of(key: str) -> int:
+    return key_slot(key.encode())
+
+
+def pools_of(cluster: RedisCluster) -> list[ConnectionPool]:
+    nodes = *cluster.get_nodes(), *cluster.nodes_manager.startup_nodes.copy().values()
+    return list({node.redis_connection.connection_pool for node in nodes if node.redis_connection})
+
+
+class ClusterTopology(Topology):
+    """redis-py routes the commands. A node for each primary keeps one's outage from the rest."""
+
+    def __init__(self, client: Any, connect: Callable[[], RedisCluster], emit: Emitter) -> None:
+        super().__init__(emit)
+        state = private.client_state(client)
+        options = with_deadlines(state.options)
+        self.closes_connections = closes_connections(options)
+        self._discover = connect
+        self._cluster: Any = None
+        self._startup_nodes: dict[str, ClusterNode] = {}
+        self._limits = ConnectionLimits(
+            options["CONNECTION_POOL_KWARGS"]["max_connections"], POOL_TIMEOUT
+        )
+        self._by_name: BoundedDict[Node] = BoundedDict()
+        self._lock = threading.Lock()
+        self._attempts = itertools.count()
+        # Stands for a slot's primary until that is known.
+        self._seed = self._node(address(state.urls[0]))
+
+    def _connect(self) -> Any:
+        if self._cluster is None:
+            cluster = self._discover()
+            self._startup_nodes = cluster.nodes_manager.startup_nodes.copy()
+            self._cluster = cluster
+        # redis-py 5 forgets a startup node for good at its first timeout, even the only one.
+        manager = self._cluster.nodes_manager
+        if len(manager.startup_nodes) < len(self._startup_nodes):
+            manager.startup_nodes = manager.startup_nodes | self._startup_nodes
+        return self._cluster
+
+    def _node(self, name: str) -> Node:
+        breaker = Breaker(name, self._emit, self.down)
+        return _ClusterNode(ClusterPool(self._connect), self._limits, breaker)
+
+    def primary(self, key: str) -> Node:
+        try:
+            name = self._cluster.nodes_manager.slots_cache[_slot_of(key)][0].name
+        except (AttributeError, LookupError, TypeError):
+            return self._seed
+        if (node := self._by_name.get(name)) is None:
+            with self._lock:
+                node = self._by_name.get(name) or self._node(name)
+                self._by_name.put(name, node)
+        return node
+
+    def group(self, key: str) -> Hashable:
+        return _slot_of(key)
+
+    def primaries(self) -> list[Node]:
+        cluster = self._connect()
+        cluster.nodes_manager.initialize()  # a keyless command is never redirected, so look again
+        slots = cluster.nodes_manager.slots_cache.values()
+        owners = {nodes[0].name: nodes[0] for nodes in slots}
+        pools = [ClientPool(cluster.get_redis_connection(owner)) for owner in owners.values()]
+        return [_DirectClusterNode(pool, self._limits, self._seed.breaker) for pool in pools]
+
+    def broadcaster(self, key: str) -> Hashable:
+        return None  # PUBLISH reaches every node
+
+    def connector(self, node: Node) -> Callable[[], Redis]:
+        return self._subscribe_anywhere
+
+    def _subscribe_anywhere(self) -> Redis:
+        cluster = self._connect()
+        nodes = cluster.get_nodes()
+        node = nodes[next(self._attempts) % len(nodes)]
+        pool = cluster.get_redis_connection(node).connection_pool
+        arguments: dict[str, Any] = for_resp2(pool.connection_kwargs) | {"protocol": 2}
+        return subscriber(ConnectionPool(connection_class=pool.connection_class, **arguments))
+
+    def untrackable(self) -> str:
+        return "slots can move to a Cluster node that is not being tracked"
+
+    def close_idle(self) -> None:
+        for pool in pools_of(self._cluster) if self._cluster else ():
+            close_idle(pool)
+
+
+class _ClusterNode(Node):
+    """A primary that is known to be part of a Cluster."""
+
+    enforces_slots = True
+    probe_due = math.inf
+
+
+class _DirectClusterNode(_ClusterNode):
+    """One primary, addressed directly. It may be gone for good, so it is never probed."""
+
+    def failed(self, key: str, error: BaseException) -> None:
+        pass

@@ -12,12 +12,18 @@ from django_stampede.core.ledger import CLOCK
 from django_stampede.core.store import Probe
 from django_stampede.runtime.primitives import clock
 from django_stampede.stores.redis import scripts
-from django_stampede.stores.redis.connections import Node
 from django_stampede.stores.redis.errors import is_cross_slot, is_migrating
 from django_stampede.stores.redis.leases import RedisLeases
 from django_stampede.stores.redis.local import LocalTier, expiry
-from django_stampede.stores.redis.pools import Command, Pipeline
-from django_stampede.stores.redis.sender import BATCH, Call, checked, ms, seconds
+from django_stampede.stores.redis.node import Node
+from django_stampede.stores.redis.pools import Pipeline, RedisCommand
+from django_stampede.stores.redis.sender import (
+    BATCH,
+    ScriptCall,
+    raise_first_error,
+    seconds_left,
+    to_ms,
+)
 
 # Passing more bytes than this through Lua costs more than a second round trip.
 LARGE_VALUE = 50_000
@@ -84,7 +90,7 @@ class RedisValues(RedisLeases):
         return await self._mget(node, keys)
 
     async def _mget(self, node: Node, keys: list[str]) -> list[bytes | None]:
-        replies = await self._with_keys(node, "MGET", keys)
+        replies = await self._multi_key_command(node, "MGET", keys)
         return replies[0] if len(replies) == 1 else [raw for (raw,) in replies]
 
     async def _read_and_copy(
@@ -107,7 +113,7 @@ class RedisValues(RedisLeases):
     async def probe(self, key: str, source: store.Source) -> Probe:
         node = self._topology.replica(key) if source == "replica" else None
         pttl, *raw = await self._run(scripts.PROBE, [key], (), node)
-        return Probe(seconds(pttl), raw[0] if raw else None)
+        return Probe(seconds_left(pttl), raw[0] if raw else None)
 
     async def write(
         self, values: Mapping[str, bytes], ttl: float | None, condition: store.Condition = "always"
@@ -115,18 +121,18 @@ class RedisValues(RedisLeases):
         script = scripts.WRITE_ONCE if condition == "absent" else scripts.WRITE
         if len(values) == 1 and ttl is not None and condition == "always":
             ((key, value),) = values.items()
-            px = () if ttl == math.inf else ("PX", ms(ttl))
+            px = () if ttl == math.inf else ("PX", to_ms(ttl))
             command = ("SET", key, value, *px) if ttl else ("DEL", key)
             if await self._is_one_server():  # elsewhere only a script is sure to find the lease
                 return await self._revoke_and_send(key, command)
             if len(value) > LARGE_VALUE:
                 return await self._revoke_then_send(key, command)
-        head, written = (self._names.channel, ms(ttl), condition), 0
+        head, written = (self._names.channel, to_ms(ttl), condition), 0
 
-        def call(group: list[str]) -> Call:
+        def call(group: list[str]) -> ScriptCall:
             return script, self._names.with_leases(group), (*head, *map(values.__getitem__, group))
 
-        for group, reply in await self._per_group(list(values), call):
+        for group, reply in await self._try_per_group(list(values), call):
             if is_migrating(reply):
                 # While a slot migrates, a script can name two keys only if both exist on one node.
                 for key in group:
@@ -140,11 +146,11 @@ class RedisValues(RedisLeases):
 
     async def revoke(self, keys: Sequence[str]) -> None:
         # The value's key comes first, as a proxy finds the lease's shard by it.
-        def call(group: list[str]) -> Call:
+        def call(group: list[str]) -> ScriptCall:
             args = self._names.channel, "untouched", "always", *[b""] * len(group)
             return scripts.WRITE, self._names.with_leases(group), args
 
-        for group, reply in await self._per_group(list(keys), call):
+        for group, reply in await self._try_per_group(list(keys), call):
             if is_migrating(reply):
                 await super().revoke(group)
             elif isinstance(reply, Exception):
@@ -152,7 +158,7 @@ class RedisValues(RedisLeases):
 
     # These two revoke first, or a rebuild that is replacing these same bytes could still commit.
 
-    async def _revoke_and_send(self, key: str, command: Command) -> int:
+    async def _revoke_and_send(self, key: str, command: RedisCommand) -> int:
         node, commands = self._topology.primary(key), (("DEL", self._names.lease(key)), command)
         try:
             had_lease, written = replies = await self._send(node, key, Pipeline(commands))
@@ -163,9 +169,9 @@ class RedisValues(RedisLeases):
                 await self._run(scripts.WAKE, [key], [self._names.channel], node)
         if isinstance(written, Exception):
             node.failed(key, written)
-        return int(checked(replies)[1])
+        return int(raise_first_error(replies)[1])
 
-    async def _revoke_then_send(self, key: str, command: Command) -> int:
+    async def _revoke_then_send(self, key: str, command: RedisCommand) -> int:
         await self.revoke([key])
         try:
             return int(await self._send(self._topology.primary(key), key, command))
@@ -206,7 +212,7 @@ class RedisValues(RedisLeases):
         return int(total) if total else None
 
     async def expire(self, key: str, ttl: float) -> bool:
-        command = ("PERSIST", key) if ttl == math.inf else ("PEXPIRE", key, ms(ttl))
+        command = ("PERSIST", key) if ttl == math.inf else ("PEXPIRE", key, to_ms(ttl))
         try:
             return bool(await self._send(self._topology.primary(key), key, command))
         finally:

@@ -25,14 +25,12 @@ from django_stampede.core.store import (
 )
 from django_stampede.core.tags import new_generation
 from django_stampede.runtime.primitives import Wakeups, clock
-from django_stampede.stores.memory_counts import MemoryCounts
-from django_stampede.stores.memory_ledger import MemoryLedger
-from django_stampede.stores.memory_permits import MemoryPermits
+from django_stampede.stores.memory.bookkeeping import MemoryCounts, MemoryLedger, MemoryPermits
 
 V = TypeVar("V")
 
 
-class Expiring(Generic[V]):
+class ExpiringMap(Generic[V]):
     """An LRU map with expiry by `time.time()`, so that freezegun moves it."""
 
     def __init__(self, limit: float, weigh: Callable[[str, V], int] = lambda *_: 1) -> None:
@@ -74,7 +72,7 @@ class Expiring(Generic[V]):
 
 
 @dataclass
-class _Lease:
+class _LeaseRecord:
     owner: str | None = None
     # A holder's lease runs on the deadline clock. A backoff runs on the one that tests move.
     lapses: float = 0.0
@@ -96,12 +94,12 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         MemoryPermits.__init__(self, wakeups or Wakeups())
         MemoryLedger.__init__(self)
         MemoryCounts.__init__(self)
-        self._values: Expiring[bytes] = Expiring(max_entries)
-        self._leases: Expiring[_Lease] = Expiring(max_entries)
+        self._values: ExpiringMap[bytes] = ExpiringMap(max_entries)
+        self._leases: ExpiringMap[_LeaseRecord] = ExpiringMap(max_entries)
         # A missing generation is safe, so these need no expiry of their own: the bound will do.
-        self._tags: Expiring[bytes] = Expiring(max_entries * 4)
-        self._invalidated: Expiring[Invalidated] = Expiring(max(max_entries, 10_000))
-        self._locks: Expiring[bytes] = Expiring(max(max_entries, 100_000))
+        self._tags: ExpiringMap[bytes] = ExpiringMap(max_entries * 4)
+        self._invalidated: ExpiringMap[Invalidated] = ExpiringMap(max(max_entries, 10_000))
+        self._locks: ExpiringMap[bytes] = ExpiringMap(max(max_entries, 100_000))
 
     def check(self, keys: Iterable[str]) -> None:
         pass
@@ -128,16 +126,16 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         with self._mutex:
             known = [*self._values.items, *self._locks.items]
             return [
-                key for key in known if fnmatchcase(key, pattern) and self._holder(key).left(key)
+                key for key in known if fnmatchcase(key, pattern) and self._map_of(key).left(key)
             ]
 
-    def _holder(self, key: str) -> Expiring[bytes]:
+    def _map_of(self, key: str) -> ExpiringMap[bytes]:
         # Locks share the values' names, as in Redis, but are not evicted with them.
         return self._locks if self._locks.left(key) else self._values
 
     async def get(self, key: str, source: store.Source) -> bytes | None:
         with self._mutex:
-            return self._holder(key).get(key)
+            return self._map_of(key).get(key)
 
     async def get_with_clock(self, key: str, source: store.Source) -> Sequence[bytes | None]:
         return await self.get(key, source), None
@@ -150,11 +148,11 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
 
     async def probe(self, key: str, source: store.Source) -> Probe:
         with self._mutex:
-            return Probe(self._holder(key).left(key), self._values.get(key))
+            return Probe(self._map_of(key).left(key), self._values.get(key))
 
     async def status(self, key: str, waiting: bool) -> Status:
         with self._mutex:
-            lease = self._leases.get(key) or _Lease()
+            lease = self._leases.get(key) or _LeaseRecord()
             error = lease.failure.error if lease.failure else None
             return Status(self._values.left(key), lease.held_for(), error)
 
@@ -172,7 +170,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
                 claims |= dict.fromkeys(won, Claim(Verdict.QUEUED, ask_again))
                 won = []
             for key in won:
-                lease = self._leases.get(key) or _Lease()
+                lease = self._leases.get(key) or _LeaseRecord()
                 lease.owner, lease.lapses = terms.token, clock() + terms.lease
                 self._leases.put(key, lease, math.inf)
             return list(claims.values())
@@ -182,7 +180,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
     ) -> Claim:
         if fingerprint_of(self._values.get(key)) != fingerprint:
             return Claim(Verdict.CHANGED)
-        lease = self._leases.get(key) or _Lease()
+        lease = self._leases.get(key) or _LeaseRecord()
         if (left := lease.held_for()) and lease.owner != terms.token:
             return Claim(Verdict.HELD, left, lease.failures)
         failure, left = lease.failure, lease.retry_at - time.time()
@@ -192,7 +190,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         # A test's clock may jump, so the old value may expire at any moment.
         return Claim(Verdict.WON, 0.0, lease.failures)
 
-    def _owned(self, key: str, token: str) -> _Lease | None:
+    def _owned(self, key: str, token: str) -> _LeaseRecord | None:
         lease = self._leases.get(key)
         return lease if lease and lease.owner == token else None
 
@@ -243,7 +241,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
             pause = min(store.FIRST_BACKOFF * 2 ** min(failures - 1, 20), store.LONGEST_BACKOFF)
             kept = min(pause + store.FAILURE_MEMORY, self._values.left(key) or 0)
             kept = max(kept, failure.counts_for)
-        record = _Lease(retry_at=time.time() + pause, failure=failure, failures=failures)
+        record = _LeaseRecord(retry_at=time.time() + pause, failure=failure, failures=failures)
         self._leases.put(key, record, kept)
 
     async def write(
@@ -252,7 +250,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         written = 0
         with self._mutex:
             for key, value in values.items():
-                holder = self._holder(key)
+                holder = self._map_of(key)
                 old = holder.get(key)
                 state = "absent" if old is None else "present"
                 if (
@@ -296,7 +294,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
 
     async def expire(self, key: str, ttl: float) -> bool:
         with self._mutex:
-            holder = self._holder(key)
+            holder = self._map_of(key)
             return (raw := holder.get(key)) is not None and holder.put(key, raw, ttl)
 
     async def pin_tags(self, tags: Sequence[str], ttl: float) -> list[bytes]:
@@ -333,7 +331,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
 
     async def lock(self, key: str, token: bytes, ttl: float, unique: bool) -> bool:
         with self._mutex:
-            return self._holder(key).get(key) is None and self._locks.put(key, token, ttl)
+            return self._map_of(key).get(key) is None and self._locks.put(key, token, ttl)
 
     async def unlock(self, key: str, token: bytes | None) -> bool:
         with self._mutex:

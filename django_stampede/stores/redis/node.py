@@ -6,52 +6,19 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from redis import exceptions
 
-from django_stampede.runtime.primitives import clock, start_thread
+from django_stampede.runtime.executors import drive
+from django_stampede.runtime.primitives import FairSemaphore, Wait, block, clock, start_thread
 from django_stampede.signals import Emitter
+from django_stampede.stores.redis.errors import ERRORS, is_cross_slot, is_outage, is_refusal
+from django_stampede.stores.redis.pools import Pool, RedisCommand
 
 logger = logging.getLogger("django_stampede")
-PROBE_INTERVAL = 0.1
+RECOVERY_CHECK_INTERVAL = 0.1
 REFUSAL_LOG_INTERVAL = 60.0
-ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
-
-_REFUSALS = ("OOM ", "MISCONF ", "NOREPLICAS ", "BUSY ", "READONLY ", "TRYAGAIN ", "MASTERDOWN ")
-_REFUSAL_TYPES = (
-    exceptions.OutOfMemoryError,
-    exceptions.ReadOnlyError,
-    exceptions.TryAgainError,
-    exceptions.ClusterError,  # "TTL exhausted", while a slot is between two nodes
-    exceptions.MaxConnectionsError,
-)
-
-
-def is_outage(error: BaseException) -> bool:
-    if isinstance(error, exceptions.RedisClusterException):
-        cause = error.__cause__
-        # Older clients close a connection under another thread as they look for the nodes.
-        raced = isinstance(cause, AttributeError | OSError | ValueError)
-        return cause is None or raced or is_outage(cause)
-    return isinstance(
-        error,
-        exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ClusterDownError,
-    ) and not isinstance(
-        error,
-        exceptions.AuthenticationError
-        | exceptions.AuthorizationError
-        | exceptions.MaxConnectionsError,
-    )
-
-
-def is_refusal(error: BaseException) -> bool:
-    """The server is up, but cannot take this command now."""
-    if isinstance(error, exceptions.MaxConnectionsError):
-        return False  # our own pool is full; computing instead would only add to the load
-    return isinstance(error, _REFUSAL_TYPES) or (
-        isinstance(error, exceptions.ResponseError)
-        and any(word in str(error) for word in _REFUSALS)
-    )
 
 
 class Breaker:
@@ -106,7 +73,7 @@ class Breaker:
 
     def _probe(self, probe: Callable[[], object]) -> None:
         while True:
-            time.sleep(PROBE_INTERVAL)
+            time.sleep(RECOVERY_CHECK_INTERVAL)
             with self._lock:
                 if self.error is None:
                     self._probing = False
@@ -118,3 +85,61 @@ class Breaker:
                     continue
             with suppress(Exception):
                 self.close()
+
+
+class ConnectionLimits(NamedTuple):
+    """How many commands may be under way, and how long one more waits for its turn."""
+
+    connections: int
+    pool_timeout: float
+
+
+async def queue_for(
+    turns: FairSemaphore, wait: Wait, limits: ConnectionLimits, breaker: Breaker
+) -> None:
+    queued = clock()
+    if not await turns.acquire(wait, limits.pool_timeout):
+        raise exceptions.MaxConnectionsError(
+            f"All {limits.connections} Redis connections stayed busy for {limits.pool_timeout:g} "
+            "s. Raise max_connections in CONNECTION_POOL_KWARGS."
+        )
+    try:
+        breaker.check(since=queued)  # those ahead timed out; do not repeat it wave after wave
+    except BaseException:
+        turns.release()
+        raise
+
+
+class Node:
+    """One address. Behind it is a server, or a cluster or a proxy that looks like one."""
+
+    # Whether it refuses a command whose keys are in several Cluster slots.
+    enforces_slots = False
+    # Whether a script reaches all its keys, and when to ask again. Until known, it does not.
+    is_one_server = False
+    probe_due = -math.inf
+
+    def __init__(self, pool: Pool, limits: ConnectionLimits, breaker: Breaker) -> None:
+        self.pool = pool
+        self.limits = limits
+        self.breaker = breaker
+        self._turns = FairSemaphore(limits.connections)
+
+    def execute(self, key: str, command: RedisCommand, resend: bool = True) -> Any:
+        if not self._turns.take():
+            drive(queue_for(self._turns, block, self.limits, self.breaker))
+        try:
+            reply = self.pool.send(key, command, resend)
+        except ERRORS as error:
+            self.failed(key, error)
+            raise
+        finally:
+            self._turns.release()
+        if self.breaker.error is not None:
+            self.breaker.close()
+        return reply
+
+    def failed(self, key: str, error: BaseException) -> None:
+        if is_cross_slot(error):
+            self.is_one_server = False
+        self.breaker.record(error, lambda: self.pool.send(key, ("EXISTS", key), resend=True))

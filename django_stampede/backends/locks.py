@@ -4,13 +4,14 @@ import math
 import os
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import copy
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self, TypeVar, overload
 
+import redis.lock
 from redis.exceptions import LockError, LockNotOwnedError
 
 from django_stampede import conf
@@ -18,18 +19,19 @@ from django_stampede.core.handle import Handle
 from django_stampede.core.lifetimes import Ttl
 from django_stampede.core.store import LockStore
 from django_stampede.exceptions import LockTimeout
-from django_stampede.runtime.executors import BLOCKING, Callback, drive, running_loop
+from django_stampede.runtime.executors import BLOCKING, Callback, drive, is_async, running_loop
 from django_stampede.runtime.primitives import FairSemaphore, clock
 from django_stampede.runtime.renewer import RENEWALS_PER_PERIOD, Renewal
 
 logger = logging.getLogger("django_stampede")
+T = TypeVar("T")
 
 
 def _new_token() -> bytes:
     return uuid.uuid4().hex.encode()
 
 
-class Waiting(NamedTuple):
+class LockWaiting(NamedTuple):
     """How a lock is waited for by default."""
 
     sleep: float
@@ -47,7 +49,7 @@ class BaseLock:
         timeout: Ttl,
         renew: bool,
         owner: str | None,
-        waiting: Waiting,
+        waiting: LockWaiting,
         thread_local: bool,
     ) -> None:
         if owner is not None and not (isinstance(owner, str) and owner):
@@ -147,7 +149,7 @@ class BaseLock:
             finally:
                 line.release()
 
-    async def _insist(self, blocking: bool | None = None, seconds: Ttl = None) -> None:
+    async def _acquire_or_raise(self, blocking: bool | None = None, seconds: Ttl = None) -> None:
         if not await self._acquire(blocking=blocking, blocking_timeout=seconds):
             raise LockTimeout(
                 f"The lock {self.name!r} is still held by someone else. Wait longer, or give "
@@ -207,7 +209,7 @@ class BaseLock:
 
     async def _block(self, seconds: Ttl, callback: Callback | None) -> Any:
         self._check(callback)
-        await self._insist(True, math.inf if seconds is None else seconds)
+        await self._acquire_or_raise(True, math.inf if seconds is None else seconds)
         return await self._run(callback)
 
     def _check(self, callback: object) -> None:
@@ -250,3 +252,117 @@ class BaseLock:
 
 def _limit(seconds: Ttl) -> float:
     return conf.wait_limit(seconds, "The time to wait")
+
+
+class Lock(BaseLock, redis.lock.Lock):
+    """redis-py's lock, with Laravel's methods and a pushed wake-up."""
+
+    redis: Any = None
+    raise_on_release_error = True
+
+    def _check(self, callback: object) -> None:
+        super()._check(callback)
+        if callback is not None and is_async(callback):
+            raise TypeError("lock() cannot run an async callback. Use alock().")
+
+    @overload
+    def get(self) -> bool: ...
+    @overload
+    def get(self, callback: Callable[[], T]) -> T | Literal[False]: ...
+    def get(self, callback: Callable[[], Any] | None = None) -> Any:
+        """Try once. With a callback, run it and release."""
+        return drive(self._get(callback))
+
+    @overload
+    def block(self, seconds: Ttl) -> Literal[True]: ...
+    @overload
+    def block(self, seconds: Ttl, callback: Callable[[], T]) -> T: ...
+    def block(self, seconds: Ttl, callback: Callable[[], Any] | None = None) -> Any:
+        """Wait for the lock or raise LockTimeout. With a callback, run it and release."""
+        return drive(self._block(seconds, callback))
+
+    def acquire(
+        self,
+        sleep: float | None = None,
+        blocking: bool | None = None,
+        blocking_timeout: Ttl = None,
+        token: str | bytes | None = None,
+    ) -> bool:
+        return drive(self._acquire(sleep, blocking, blocking_timeout, token))
+
+    def release(self) -> None:
+        drive(self._release())
+
+    def force_release(self) -> None:
+        """Free the lock, whoever holds it."""
+        drive(self._force_release())
+
+    def extend(self, additional_time: Ttl, replace_ttl: bool = False) -> Literal[True]:
+        return drive(self._extend(additional_time, replace_ttl))
+
+    def reacquire(self) -> Literal[True]:
+        return drive(self._extend(self.timeout, replace=True))
+
+    def do_release(self, expected_token: str | bytes) -> None:
+        token = expected_token.encode() if isinstance(expected_token, str) else expected_token
+        drive(self._release(token))
+
+    def locked(self) -> bool:
+        return drive(self._holder()) is not None
+
+    def owned(self) -> bool:
+        return drive(self._owned())
+
+    def __enter__(self) -> Self:
+        drive(self._acquire_or_raise())
+        return self
+
+    def __exit__(
+        self, exc_type: object, exc_value: BaseException | None, traceback: object
+    ) -> None:
+        drive(self._exit(exc_value))
+
+
+class AsyncLock(BaseLock):
+    """The methods of `Lock`, awaited."""
+
+    @overload
+    async def get(self) -> bool: ...
+    @overload
+    async def get(self, callback: Callable[[], Awaitable[T]]) -> T | Literal[False]: ...
+    @overload
+    async def get(self, callback: Callable[[], T]) -> T | Literal[False]: ...
+    async def get(self, callback: Callable[[], Any] | None = None) -> Any:
+        return await self._get(callback)
+
+    @overload
+    async def block(self, seconds: Ttl) -> Literal[True]: ...
+    @overload
+    async def block(self, seconds: Ttl, callback: Callable[[], Awaitable[T]]) -> T: ...
+    @overload
+    async def block(self, seconds: Ttl, callback: Callable[[], T]) -> T: ...
+    async def block(self, seconds: Ttl, callback: Callable[[], Any] | None = None) -> Any:
+        return await self._block(seconds, callback)
+
+    acquire = BaseLock._acquire
+    release = BaseLock._release
+    force_release = BaseLock._force_release
+    owned = BaseLock._owned
+
+    async def extend(self, additional_time: Ttl, replace_ttl: bool = False) -> Literal[True]:
+        return await self._extend(additional_time, replace_ttl)
+
+    async def reacquire(self) -> Literal[True]:
+        return await self._extend(self.timeout, replace=True)
+
+    async def locked(self) -> bool:
+        return await self._holder() is not None
+
+    async def __aenter__(self) -> Self:
+        await self._acquire_or_raise()
+        return self
+
+    async def __aexit__(
+        self, exc_type: object, exc_value: BaseException | None, traceback: object
+    ) -> None:
+        await self._exit(exc_value)

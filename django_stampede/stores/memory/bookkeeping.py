@@ -1,0 +1,104 @@
+"""The PermitStore protocol in this process's memory. It mirrors permits.lua."""
+
+import os
+import threading
+import time
+from collections.abc import Collection, Mapping, Sequence
+
+from django_stampede.core.counts import Sheet, add_to
+from django_stampede.core.ledger import STAMPS_PER_SECOND, News, Position
+from django_stampede.core.store import PermitTerms
+from django_stampede.runtime.primitives import BoundedDict, Wakeups, clock
+
+
+class MemoryPermits:
+    """The holders, and the queue by rank and arrival."""
+
+    def __init__(self, wakeups: Wakeups) -> None:
+        self.wakeups = wakeups
+        self._mutex = threading.RLock()
+        self._holders: dict[str, float] = {}  # by when each lapses
+        self._queue: dict[str, tuple[int, float]] = {}
+        self._returned: BoundedDict[bool] = BoundedDict()
+
+    def permit_key(self) -> str:
+        return ""
+
+    async def ask_for_permit(self, permit: PermitTerms) -> float:
+        with self._mutex:
+            self._returned.discard(permit.token)
+            if permit.token not in self._holders:
+                self._queue.setdefault(permit.token, (permit.rank, clock() - permit.age))
+            self._grant(permit)
+            return 0 if permit.token in self._holders else permit.lease / 3
+
+    async def return_permit(self, permit: PermitTerms) -> None:
+        with self._mutex:
+            self._returned.put(permit.token, True)
+            self._holders.pop(permit.token, None)
+            self._queue.pop(permit.token, None)
+            self._grant(permit)
+
+    async def renew_permits(self, permits: Sequence[PermitTerms]) -> None:
+        with self._mutex:
+            held = (permit for permit in permits if not self._returned.get(permit.token))
+            self._holders.update((permit.token, clock() + permit.lease) for permit in held)
+
+    def _grant(self, terms: PermitTerms) -> None:
+        now = clock()
+        self._holders = {token: lapses for token, lapses in self._holders.items() if lapses > now}
+        while self._queue and len(self._holders) < terms.limit:
+            del self._queue[token := min(self._queue, key=self._queue.__getitem__)]
+            self._holders[token] = now + terms.lease
+            self.wakeups.wake([token])
+
+
+class MemoryLedger:
+    """Asking it costs no round trip, so it keeps no clock to be read in its place."""
+
+    def __init__(self) -> None:
+        self._position = Position(os.urandom(8).hex().encode())
+        self._written: dict[str, int] = {}  # in the order of their stamps
+        self._ledger_lock = threading.Lock()
+
+    async def sync_ledger(
+        self, known: Position, written: Collection[str], watched: Collection[str]
+    ) -> News:
+        with self._ledger_lock:
+            epoch, last = self._position
+            stamp = max(int(clock() * STAMPS_PER_SECOND), last + 1)
+            self._position = Position(epoch, stamp)
+            for table in written:
+                self._written.pop(table, None)
+                self._written[table] = stamp
+            since, news = known.stamp if known.epoch == epoch else 0, {}
+            for table, at in reversed(self._written.items()):
+                if at <= since:
+                    break
+                news[table] = at
+            return News(self._position, b"", news)
+
+
+class MemoryCounts:
+    """Only this process can read them."""
+
+    def __init__(self) -> None:
+        self._sheets: dict[Sheet, dict[str, int]] = {}
+        self._sheets_lock = threading.Lock()
+
+    def takes_counts(self, sheet: Sheet) -> bool:
+        return True
+
+    async def add_counts(self, sheet: Sheet, counts: Mapping[str, int], ttl: float) -> None:
+        with self._sheets_lock:
+            for expired in [known for known in self._sheets if known.expires_at <= time.time()]:
+                del self._sheets[expired]
+            add_to(self._sheets.setdefault(sheet, {}), counts)
+
+    async def read_counts(self, sheets: Sequence[Sheet]) -> list[dict[str, int]]:
+        with self._sheets_lock:
+            return [dict(self._sheets.get(sheet, {})) for sheet in sheets]
+
+    def _clear_counts(self) -> None:
+        with self._sheets_lock:
+            self._sheets.clear()
