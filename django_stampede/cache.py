@@ -1,4 +1,9 @@
-"""The Redis backend: django-redis' `RedisCache`, with stampede protection."""
+"""The Redis backend: django-redis' `RedisCache`, with stampede protection.
+
+`StampedeBackend` comes first among the bases, so Django's methods and ours go through the stores,
+on connections of their own. The rest of django-redis' API, such as `ttl()`, sets and
+`get_redis_connection()`, is inherited, and uses django-redis' client as it always did.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -51,12 +56,15 @@ HERD_CLIENT_PROBLEM = (
     "HerdClient wraps values and fakes misses, which would start rebuilds. Remove CLIENT_CLASS "
     "and use cache.flexible(), which replaces it: it serves stale while one caller refreshes."
 )
-# For django-redis' own pool. redis-py 8 would fail the 101st thread; older ones have no limit.
+# The default size of django-redis' own pool. With redis-py 8's default, the 101st thread would
+# fail, where older versions have no limit.
 INHERITED_CONNECTIONS = 1000
 _is_stock = cache(is_stock)
 
 
 class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
+    """The BACKEND for Redis. It takes django-redis' settings, and ours under "STAMPEDE"."""
+
     def __init__(self, server: Any, params: dict[str, Any]) -> None:
         RedisCache.__init__(self, server, params)
         self._server = server
@@ -77,7 +85,9 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         return client
 
     def _new_client(self, **pool_defaults: object) -> Any:
-        options = with_relay(self._params.get("OPTIONS", {}))  # a copy, as django-redis changes it
+        """A new django-redis client. `pool_defaults` fill in what CONNECTION_POOL_KWARGS lacks."""
+        # This is a copy. django-redis changes the options, and the settings must stay as they are.
+        options = with_relay(self._params.get("OPTIONS", {}))
         if "Blocking" not in options.get("CONNECTION_POOL_CLASS", ""):
             given = options.get("CONNECTION_POOL_KWARGS", {})
             options["CONNECTION_POOL_KWARGS"] = {**pool_defaults, **given}
@@ -91,21 +101,28 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         return client
 
     def _decode(self, decode: Callable[[Any], Any], raw: Any) -> Any:
+        """Decode a value for django-redis' client, which knows nothing of an entry's trailer."""
         if isinstance(raw, bytes) and raw.endswith(MAGIC):
             return self.handle().runtime.codec.value(Entry(raw))
         return decode(raw)
 
     def _reverse_key(self, reverse: Callable[[str], str], key: str) -> str | None:
+        """The caller's name for a stored key, or None for a helper key, which `keys` leaves out."""
         return None if key.startswith(KeyNames(self.key_prefix).helpers) else reverse(key)
 
     def _storage(self, settings: conf.Settings, emit: Emitter) -> Storage:
         if issubclass(self._inherited.client_class, HerdClient):
             raise ImproperlyConfigured(HERD_CLIENT_PROBLEM)
-        inherited = self._new_client(max_connections=INHERITED_CONNECTIONS)  # sizes shared pools
-        client, wakeups = self._new_client(), Wakeups()
+        # django-redis shares pools by URL, and the first client to connect sets their size. So this
+        # one must have the same default as `self.client`.
+        inherited = self._new_client(max_connections=INHERITED_CONNECTIONS)
+        client = self._new_client()
+        wakeups = Wakeups()
         topology = _topology(client, inherited, emit)
         servers = Servers(topology, KeyNames(self.key_prefix), wakeups, settings.max_rebuild)
         if settings.local:
+            # Keys that the project's own code makes need not start with the prefix, so track them
+            # all.
             tracked = "" if self._has_own_keys() else self.key_prefix
             servers.keep_local_copies(settings.local, tracked)
         _, _, serializer, compressor = private.client_state(client)
@@ -124,6 +141,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
     def _key(self, key: Any, version: int | None, prefix: str | None = None) -> str:
         if not self._stock or isinstance(key, CacheKey):
             return str(self.client.make_key(key, version, prefix))
+        # The same as `Backend._key`, spelled out to spare each hit a call.
         prefix = self.key_prefix if prefix is None else prefix
         return str(self.key_func(key, prefix, self.version if version is None else version))
 
@@ -155,12 +173,14 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
             return None, SimpleLazyObject(partial(self._redis_for, key))
         handle = self.handle()
         topology = GivenClient(client, handle.runtime.emit)
-        runtime, names = handle.runtime, KeyNames(self.key_prefix)
+        runtime = handle.runtime
+        names = KeyNames(self.key_prefix)
         servers = Servers(topology, names, runtime.wakeups, runtime.settings.max_rebuild)
         store = RedisStore(servers, Transport())
         return replace(handle, stores=Stores(store, store)), client
 
     def _redis_for(self, key: str) -> Any:
+        """django-redis' redis-py client for the server that has this key."""
         client = self.client
         return client.get_server(key) if hasattr(client, "get_server") else client.get_client()
 
@@ -226,15 +246,18 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         client: Redis | None,
         *when: Any,
     ) -> Any:
-        if changed := method(self, key, *when, version=version, **_given(client)):
-            self._do(self._after_expiry_change(self._key(key, version)))
+        """Call one of django-redis' expiry methods, and bring the entry's tags into line."""
+        changed = method(self, key, *when, version=version, **_given(client))
+        if changed:
+            self._run_command(self._after_expiry_change(self._key(key, version)))
         return changed
 
     async def _after_expiry_change(self, key: str) -> None:
         handle = self.handle()
         handle.store.forget([key])
         if not await Commands(self, handle).follow_expiry(key):
-            await handle.store.revoke([key])  # a time in the past is a removal
+            # An expiry in the past has removed the key, and every removal revokes the lease.
+            await handle.store.revoke([key])
 
     def close(self, **kwargs: object) -> None:
         # Django calls this after each request, so it must not make a client only to close it.
@@ -248,14 +271,16 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
 
 
 def _topology(client: Any, inherited: Any, emit: Emitter) -> Topology:
+    """Work out from django-redis' client what kind of deployment it leads to."""
     if isinstance(client, ClusterClient):
         return ClusterTopology(client, client.connect, emit)
     own = with_own_pools(client)
     first = None if hasattr(own, "get_server_name") else own.connect(0)
-    if isinstance(first, RedisCluster):  # from a CONNECTION_FACTORY
+    if isinstance(first, RedisCluster):  # a custom CONNECTION_FACTORY can make one
         return ClusterTopology(client, lambda: first, emit)
     return LocationTopology(own, inherited, emit)
 
 
 def _given(client: Redis | None) -> dict[str, Any]:
+    """`client=` as keyword arguments. It is left out if None, as a custom class may not take it."""
     return {} if client is None else {"client": client}

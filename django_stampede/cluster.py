@@ -19,8 +19,10 @@ from django_stampede.stores.redis.options import relay_in
 from django_stampede.stores.redis.pools import close_idle
 from django_stampede.stores.redis.topology import pools_of, with_deadlines
 
-# Each node's pool. The backend has its own, lower limit, which queues instead of failing.
+# The size of each node's pool, which fails a command when it is full. The stores have a lower limit
+# of their own, at which callers queue instead.
 NODE_CONNECTIONS = 1000
+# Discovering the nodes is slow, so a process has one Cluster client for each configuration.
 _clusters: dict[tuple[int, str], RedisCluster] = {}
 _connecting: dict[tuple[int, str], threading.Lock] = {}
 
@@ -37,7 +39,8 @@ class ClusterClient(DefaultClient):  # type: ignore[misc]
         kwargs = self._cluster_arguments()
         identity = os.getpid(), repr((private.client_state(self).urls, sorted(kwargs.items())))
         if identity not in _clusters:
-            # One thread discovers the nodes. If that hangs, the others do not queue behind it.
+            # One thread discovers the nodes while the others wait. If it hangs, they stop waiting
+            # after the connect timeout, and try for themselves.
             lock = _connecting.setdefault(identity, threading.Lock())
             locked = lock.acquire(timeout=kwargs["socket_connect_timeout"])
             try:
@@ -50,6 +53,7 @@ class ClusterClient(DefaultClient):  # type: ignore[misc]
         return self._cluster
 
     def _cluster_arguments(self) -> dict[str, Any]:
+        """django-redis' OPTIONS as arguments for `RedisCluster`."""
         options = with_deadlines(private.client_state(self).options)
         credentials = {"username": options.get("USERNAME"), "password": options.get("PASSWORD")}
         return {
@@ -60,6 +64,7 @@ class ClusterClient(DefaultClient):  # type: ignore[misc]
         }
 
     def _discover(self, kwargs: dict[str, Any]) -> RedisCluster:
+        """Connect to the nodes in LOCATION, and learn the rest of the Cluster from them."""
         urls = private.client_state(self).urls
         addresses = [parse_url(url) for url in urls]
         if any(address.get("db") or "path" in address for address in addresses):
@@ -69,7 +74,7 @@ class ClusterClient(DefaultClient):  # type: ignore[misc]
             )
         defaults = {
             "retry": Retry(ConstantBackoff(0.05), 1),
-            "require_full_coverage": False,  # one primary's outage should not be everyone's
+            "require_full_coverage": False,  # the other slots go on while one primary is down
             "dynamic_startup_nodes": False,
         }
         if redis.VERSION < (6,):

@@ -19,26 +19,30 @@ from django_stampede.signals import Emitter
 from django_stampede.stores.memory.store import MemoryStore
 
 MAX_ENTRIES = 100_000
-# By LOCATION, as in Django's LocMemCache. A forked child starts empty.
+# The stores, by process id and LOCATION. Caches with the same LOCATION share one, as they do with
+# Django's LocMemCache. A forked child starts empty.
 _stores: dict[tuple[int, str], MemoryStore] = {}
 
 
 def discard_stores(suffix: str) -> None:
-    """Free the memory of each LOCATION that ends so."""
+    """Free the memory of each cache whose LOCATION ends with `suffix`."""
     for identity in list(_stores):
         if identity[1].endswith(suffix):
             del _stores[identity]
 
 
 def _encode(value: object) -> bytes | int:
+    """Like django-redis, keep an integer as its digits, so that incr() can add to it."""
     return value if type(value) is int else pickle.dumps(value)
 
 
 def _decode(raw: bytes) -> int:
-    return int(raw)  # whatever is not a pickle
+    return int(raw)  # the codec has already dealt with pickles
 
 
 class LocMemStampedeCache(StampedeBackend):
+    """The BACKEND for a cache in this process's memory."""
+
     def __init__(self, server: Any, params: dict[str, Any]) -> None:
         super().__init__(params)
         self._server = server
@@ -51,7 +55,8 @@ class LocMemStampedeCache(StampedeBackend):
         return _stores.get(identity) or _stores.setdefault(identity, MemoryStore(limit))
 
     def _storage(self, settings: conf.Settings, emit: Emitter) -> Storage:
-        store, codec = self._memory, Codec(_encode, _decode, pickle, plain_pickle=True)
+        store = self._memory
+        codec = Codec(_encode, _decode, pickle, plain_pickle=True)
         return Storage(codec, store.wakeups, Stores(store, store))
 
     # What django-redis adds to Django's API for plain keys
@@ -89,19 +94,21 @@ class LocMemStampedeCache(StampedeBackend):
         return self._expire_in(key, _time_until(when, 1000), version)
 
     def _duration(self, timeout: object, per_second: int) -> float:
+        """A timeout in seconds. `per_second` is 1 if a number counts seconds, and 1000 for ms."""
         if isinstance(timeout, timedelta):
             return int(timeout.total_seconds() * per_second) / per_second  # as redis-py rounds
         count = self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
         return _number(count, "timeout", "timedelta") / per_second
 
     def _expire_in(self, key: str, seconds: float | None, version: int | None) -> bool:
-        """As on Redis, it says whether there was a key, even one that a tag has outdated."""
+        """Set the expiry. As on Redis, True if the key exists, even if it has been invalidated."""
         existed = drive(self._memory.probe(self._key(key, version), "primary")).expires_in
         self.touch(key, seconds, version)
         return existed is not None
 
 
 def _time_until(when: object, per_second: int) -> float:
+    """The seconds until a datetime or a Unix time, which counts `per_second` to the second."""
     count = int(when.timestamp() * per_second) if isinstance(when, datetime) else when
     return _number(count, "when", "datetime") / per_second - time.time()
 

@@ -11,7 +11,7 @@ __all__ = ["StampedeBackend", "get_cache", "get_cache_unless_dummy", "runtime_of
 
 
 def get_cache(alias: str = DEFAULT_CACHE_ALIAS) -> StampedeBackend:
-    """`caches[alias]`, typed."""
+    """`caches[alias]`, typed. Raises ImproperlyConfigured if that has another backend."""
     backend = caches[alias]
     if not isinstance(backend, StampedeBackend):
         raise ImproperlyConfigured(
@@ -23,13 +23,13 @@ def get_cache(alias: str = DEFAULT_CACHE_ALIAS) -> StampedeBackend:
 
 
 def runtime_of(alias: str) -> Runtime | None:
-    """None where there is no such cache, or it has another backend."""
+    """The cache's runtime, or None if there is no such cache or it has another backend."""
     backend = caches[alias] if alias in caches.settings else None
     return backend.handle().runtime if isinstance(backend, StampedeBackend) else None
 
 
 def get_cache_unless_dummy(alias: str | None) -> StampedeBackend | None:
-    """None where caching is switched off with Django's DummyCache."""
+    """Like `get_cache`, but None where Django's DummyCache has switched caching off."""
     alias = alias or DEFAULT_CACHE_ALIAS
     backend = caches[alias]
     if isinstance(backend, StampedeBackend):

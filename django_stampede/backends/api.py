@@ -1,4 +1,8 @@
-"""Types for the methods' signatures."""
+"""`StampedeBackend`: every public method of a cache, with its async twin.
+
+The methods only check their arguments and pass them on. A twin has the same arguments and the same
+meaning, so only the sync method has a docstring.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
@@ -26,12 +30,15 @@ P = ParamSpec("P")
 L = TypeVar("L")
 L_contra = TypeVar("L_contra", contravariant=True)
 K = TypeVar("K")
+# What `remember` and `flexible` take as a ttl: a time, or a function that gets it from the value.
 OneTtl = Ttl | Callable[[Any], Ttl]
 TwoTtls = Windows | Callable[[Any], Windows | Ttl]
 CommandSteps = Coroutine[Any, Any, Any]
 
 
 class _AwaitsCallback(Protocol[L_contra, P]):
+    """The type of an async method that returns its callback's result, awaited if need be."""
+
     @overload
     async def __call__(
         self,
@@ -50,13 +57,14 @@ class _AwaitsCallback(Protocol[L_contra, P]):
 def returns_callbacks_result(
     method: Callable[Concatenate[Any, str, L, Any, P], Any],
 ) -> _AwaitsCallback[L, P]:
-    """Tells type checkers what an async method gives for a callback of either kind."""
+    """Only for type checkers: it saves writing two overloads for each async method."""
     return method  # type: ignore[return-value]
 
 
 def check_callable(callback: object) -> None:
     if not callable(callback):
         if isinstance(callback, Coroutine):
+            # Spare the caller a second warning, that the coroutine was never awaited.
             callback.close()
         raise TypeError(
             f"The callback must be callable, but is a {type(callback).__name__}. "
@@ -65,21 +73,24 @@ def check_callable(callback: object) -> None:
 
 
 def check_sync(method: str, callback: object) -> None:
+    """Raise TypeError unless the sync method of this name can run the callback."""
     if not callable(callback) or is_async(callback):
         check_callable(callback)
         raise TypeError(f"{method}() cannot run an async callback. Use a{method}().")
 
 
 def _required(owner: str | None) -> str:
-    return "" if owner is None else owner  # which the lock refuses, naming the argument
+    """Turn a missing owner into an empty one, which the lock refuses with a clear error."""
+    return "" if owner is None else owner
 
 
 def _condition(nx: bool, xx: bool) -> Condition:
+    """django-redis' `nx` and `xx` as the condition of a write."""
     return "absent" if nx else "present" if xx else "always"
 
 
 class StampedeBackend(Backend):
-    """`remember`, `flexible` and `remember_many`."""
+    """The whole API, whatever the store."""
 
     # Reading a value, and building it on a miss
 
@@ -149,8 +160,10 @@ class StampedeBackend(Backend):
         track: bool = True,
         max_lag: Seconds | None = None,
     ) -> T:
-        """Like `remember`, but with `ttl=(fresh, total)`: a stale value is served at once while
-        one caller refreshes it."""
+        """Like `remember`, with `ttl=(fresh, total)`.
+
+        A value that is no longer fresh is served at once, while one caller refreshes it.
+        """
         check_sync("flexible", callback)
         handle = self.handle()
         options = handle.options(
@@ -309,6 +322,7 @@ class StampedeBackend(Backend):
         await writes.invalidate_tags(self.handle(awaiting=True), parse_tags(tags, math.inf), soft)
 
     def inspect(self, key: str, version: Version = None) -> EntryInfo:
+        """The entry's state and times, and whether it is being rebuilt. It changes nothing."""
         return drive(writes.inspect(self.handle(), self._key(key, version)))
 
     async def ainspect(self, key: str, version: Version = None) -> EntryInfo:
@@ -318,7 +332,7 @@ class StampedeBackend(Backend):
     # Locks
 
     def _lock_connection(self, key: str, client: Client) -> tuple[Handle | None, object]:
-        """A handle for the caller's own `client`, and the redis-py client that the lock shows."""
+        """A handle that uses the caller's `client`, if any, and the value for `Lock.redis`."""
         return None, None
 
     def lock(
@@ -357,11 +371,12 @@ class StampedeBackend(Backend):
         blocking_timeout: Ttl = None,
         thread_local: bool = False,
     ) -> AsyncLock:
-        handle, waiting = partial(self.handle, True), LockWaiting(sleep, blocking, blocking_timeout)
+        handle = partial(self.handle, awaiting=True)
+        waiting = LockWaiting(sleep, blocking, blocking_timeout)
         return AsyncLock(handle, (key, version), timeout, renew, owner, waiting, thread_local)
 
     def restore_lock(self, key: str, owner: str, *, version: Version = None) -> Lock:
-        """A handle on a lock that was taken elsewhere, given its `owner`."""
+        """A lock that was taken elsewhere, such as in another process, given its `owner`."""
         lock = self.lock(key, owner=_required(owner), version=version, thread_local=False)
         lock.local.token = owner.encode()
         return lock
@@ -374,13 +389,15 @@ class StampedeBackend(Backend):
     # Django's cache API, with django-redis' extra arguments
 
     def _commands(self, client: Client = None, awaiting: bool = False) -> Commands:
+        """What carries out Django's methods. `StampedeCache` may leave them to django-redis."""
         return Commands(self, self.handle(awaiting))
 
     @property
-    def _acommands(self) -> Commands:
+    def _async_commands(self) -> Commands:
         return self._commands(awaiting=True)
 
-    def _do(self, steps: CommandSteps, otherwise: object = None) -> Any:
+    def _run_command(self, steps: CommandSteps, otherwise: object = None) -> Any:
+        """Run a command. After an error that IGNORE_EXCEPTIONS covers, return `otherwise`."""
         try:
             return drive(steps)
         except Exception as error:
@@ -388,7 +405,7 @@ class StampedeBackend(Backend):
                 return otherwise
             raise
 
-    async def _ado(self, steps: CommandSteps, otherwise: object = None) -> Any:
+    async def _await_command(self, steps: CommandSteps, otherwise: object = None) -> Any:
         try:
             return await steps
         except Exception as error:
@@ -399,22 +416,22 @@ class StampedeBackend(Backend):
     def get(
         self, key: Any, default: Any = None, version: Version = None, client: Client = None
     ) -> Any:
-        return self._do(self._commands(client).get(key, default, version), default)
+        return self._run_command(self._commands(client).get(key, default, version), default)
 
     async def aget(self, key: Any, default: Any = None, version: Version = None) -> Any:
-        return await self._ado(self._acommands.get(key, default, version), default)
+        return await self._await_command(self._async_commands.get(key, default, version), default)
 
     def get_many(self, keys: Iterable[Any], version: Version = None, client: Client = None) -> Any:
-        return self._do(self._commands(client).get_many(keys, version), {})
+        return self._run_command(self._commands(client).get_many(keys, version), {})
 
     async def aget_many(self, keys: Iterable[Any], version: Version = None) -> Any:
-        return await self._ado(self._acommands.get_many(keys, version), {})
+        return await self._await_command(self._async_commands.get_many(keys, version), {})
 
     def has_key(self, key: Any, version: Version = None, client: Client = None) -> Any:
-        return self._do(self._commands(client).has_key(key, version))
+        return self._run_command(self._commands(client).has_key(key, version))
 
     async def ahas_key(self, key: Any, version: Version = None) -> Any:
-        return await self._ado(self._acommands.has_key(key, version))
+        return await self._await_command(self._async_commands.has_key(key, version))
 
     def set(
         self,
@@ -427,7 +444,7 @@ class StampedeBackend(Backend):
         xx: bool = False,
     ) -> Any:
         when = _condition(nx, xx)
-        return self._do(self._commands(client).set(key, value, timeout, version, when))
+        return self._run_command(self._commands(client).set(key, value, timeout, version, when))
 
     async def aset(
         self,
@@ -439,7 +456,9 @@ class StampedeBackend(Backend):
         xx: bool = False,
     ) -> Any:
         when = _condition(nx, xx)
-        return await self._ado(self._acommands.set(key, value, timeout, version, when))
+        return await self._await_command(
+            self._async_commands.set(key, value, timeout, version, when)
+        )
 
     def add(
         self,
@@ -449,12 +468,14 @@ class StampedeBackend(Backend):
         version: Version = None,
         client: Client = None,
     ) -> Any:
-        return self._do(self._commands(client).set(key, value, timeout, version, "absent"))
+        return self._run_command(self._commands(client).set(key, value, timeout, version, "absent"))
 
     async def aadd(
         self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
     ) -> Any:
-        return await self._ado(self._acommands.set(key, value, timeout, version, "absent"))
+        return await self._await_command(
+            self._async_commands.set(key, value, timeout, version, "absent")
+        )
 
     def set_many(
         self,
@@ -463,29 +484,30 @@ class StampedeBackend(Backend):
         version: Version = None,
         client: Client = None,
     ) -> Any:
-        return self._do(self._commands(client).set_many(data, timeout, version))
+        return self._run_command(self._commands(client).set_many(data, timeout, version))
 
     async def aset_many(
         self, data: Mapping[Any, Any], timeout: Any = DEFAULT_TIMEOUT, version: Version = None
     ) -> Any:
-        await self._ado(self._acommands.set_many(data, timeout, version))
-        return []  # the keys that failed, as Django's own gives them
+        await self._await_command(self._async_commands.set_many(data, timeout, version))
+        # Django's own aset_many() returns the keys that failed.
+        return []
 
     def delete(
         self, key: Any, version: Version = None, prefix: str | None = None, client: Client = None
     ) -> Any:
-        return self._do(self._commands(client).delete(key, version, prefix))
+        return self._run_command(self._commands(client).delete(key, version, prefix))
 
     async def adelete(self, key: Any, version: Version = None) -> Any:
-        return await self._ado(self._acommands.delete(key, version, None))
+        return await self._await_command(self._async_commands.delete(key, version, None))
 
     def delete_many(
         self, keys: Iterable[Any], version: Version = None, client: Client = None
     ) -> Any:
-        return self._do(self._commands(client).delete_many(keys, version))
+        return self._run_command(self._commands(client).delete_many(keys, version))
 
     async def adelete_many(self, keys: Iterable[Any], version: Version = None) -> Any:
-        return await self._ado(self._acommands.delete_many(keys, version))
+        return await self._await_command(self._async_commands.delete_many(keys, version))
 
     def delete_pattern(
         self,
@@ -495,7 +517,9 @@ class StampedeBackend(Backend):
         client: Client = None,
         itersize: int | None = None,
     ) -> Any:
-        return self._do(self._commands(client).delete_pattern(pattern, version, prefix, itersize))
+        return self._run_command(
+            self._commands(client).delete_pattern(pattern, version, prefix, itersize)
+        )
 
     async def adelete_pattern(
         self,
@@ -504,13 +528,15 @@ class StampedeBackend(Backend):
         prefix: str | None = None,
         itersize: int | None = None,
     ) -> Any:
-        return await self._ado(self._acommands.delete_pattern(pattern, version, prefix, itersize))
+        return await self._await_command(
+            self._async_commands.delete_pattern(pattern, version, prefix, itersize)
+        )
 
     def clear(self) -> None:
-        self._do(self._commands().clear())
+        self._run_command(self._commands().clear())
 
     async def aclear(self) -> None:
-        await self._ado(self._acommands.clear())
+        await self._await_command(self._async_commands.clear())
 
     def touch(
         self,
@@ -519,12 +545,12 @@ class StampedeBackend(Backend):
         version: Version = None,
         client: Client = None,
     ) -> Any:
-        return self._do(self._commands(client).touch(key, timeout, version))
+        return self._run_command(self._commands(client).touch(key, timeout, version))
 
     async def atouch(
         self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
     ) -> Any:
-        return await self._ado(self._acommands.touch(key, timeout, version))
+        return await self._await_command(self._async_commands.touch(key, timeout, version))
 
     def incr(
         self,
@@ -534,23 +560,25 @@ class StampedeBackend(Backend):
         client: Client = None,
         ignore_key_check: bool = False,
     ) -> Any:
-        return self._do(self._commands(client).incr(key, delta, version, ignore_key_check))
+        return self._run_command(self._commands(client).incr(key, delta, version, ignore_key_check))
 
     async def aincr(
         self, key: Any, delta: int = 1, version: Version = None, ignore_key_check: bool = False
     ) -> Any:
-        return await self._ado(self._acommands.incr(key, delta, version, ignore_key_check))
+        return await self._await_command(
+            self._async_commands.incr(key, delta, version, ignore_key_check)
+        )
 
     def decr(self, key: Any, delta: int = 1, version: Version = None, client: Client = None) -> Any:
-        return self._do(self._commands(client).incr(key, -delta, version, False))
+        return self._run_command(self._commands(client).incr(key, -delta, version, False))
 
     def incr_version(
         self, key: Any, delta: int = 1, version: Version = None, client: Client = None
     ) -> Any:
-        return self._do(self._commands(client).incr_version(key, delta, version))
+        return self._run_command(self._commands(client).incr_version(key, delta, version))
 
     async def aincr_version(self, key: Any, delta: int = 1, version: Version = None) -> Any:
-        return await self._ado(self._acommands.incr_version(key, delta, version))
+        return await self._await_command(self._async_commands.incr_version(key, delta, version))
 
     def get_or_set(
         self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
@@ -562,4 +590,4 @@ class StampedeBackend(Backend):
     async def aget_or_set(
         self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Version = None
     ) -> Any:
-        return await get_or_set(self._acommands, key, default, timeout, version)
+        return await get_or_set(self._async_commands, key, default, timeout, version)

@@ -1,4 +1,9 @@
-"""What ties a backend instance, of which Django makes many, to its process's one runtime."""
+"""What ties a backend instance to its process's runtime.
+
+Django makes a backend instance for each thread or request. Stampede protection needs what they
+share: the builds under way, the threads and the connections. That is the runtime. A process has one
+for each distinct cache configuration, and every instance finds it through `handle()`.
+"""
 
 import atexit
 import glob
@@ -20,18 +25,23 @@ from django_stampede.stores.memory.store import MemoryStore
 from django_stampede.stores.outage import LeaseOnlyStore, Outage, OutageAwareStore, OutageMemory
 from django_stampede.tracking.tracker import tracker_for
 
-# By process id, which also catches servers that fork behind Python's back, as uWSGI does. A child
-# never touches its parent's runtimes: closing or collecting them would disturb shared sockets.
+# The runtimes, by process id and configuration. The id also catches servers that fork without
+# telling Python, as uWSGI does. A child leaves its parent's runtimes alone: closing or collecting
+# them would disturb the sockets that the two share.
 _runtimes: dict[tuple[int, str], Runtime] = {}
+# Every live backend instance, for `switch_to`.
 _instances: "WeakValueDictionary[int, Backend]" = WeakValueDictionary()
 
 
 class Backend(BaseCache):
-    """A cache backend that has a runtime."""
+    """A cache backend that has a runtime. A subclass supplies the stores, in `_storage`."""
 
+    # The cache's LOCATION, and the rest of its settings.
     _server: Any
     _params: dict[str, Any]
+    # How many keys each SCAN of `delete_pattern` asks for.
     scan_batch = 1000
+    # The process in which `_handles`, the sync one and the async one, were made.
     _pid = 0
     _handles: tuple[Handle, Handle]
 
@@ -55,16 +65,18 @@ class Backend(BaseCache):
                 other._pid = 0
 
     def _identity(self) -> tuple[int, str]:
+        """Instances with the same identity share a runtime."""
         return os.getpid(), repr((type(self), self._server, self._params))
 
     def handle(self, awaiting: bool = False) -> Handle:
         """The way into the algorithm for the rest of this package. It is not public API."""
         if self._pid != os.getpid():
             identity = self._identity()
-            # Two threads may each make one. That costs nothing, and both get the first.
+            # Two threads may each make a runtime here. A new one has no threads or connections yet,
+            # so the spare is simply dropped, and both use the one that was stored first.
             runtime = _runtimes.get(identity) or _runtimes.setdefault(identity, self._new_runtime())
-            rest = runtime.stores, self._key, self._has_own_keys()
-            self._handles = Handle(runtime, BLOCKING, *rest), Handle(runtime, AWAITING, *rest)
+            shared = runtime.stores, self._key, self._has_own_keys()
+            self._handles = Handle(runtime, BLOCKING, *shared), Handle(runtime, AWAITING, *shared)
             self._pid = identity[0]
         return self._handles[awaiting]
 
@@ -75,6 +87,7 @@ class Backend(BaseCache):
         return runtime
 
     def _runtime_for(self, settings: conf.Settings) -> Runtime:
+        """A runtime with this backend's stores, and the fallback store that ON_OUTAGE asks for."""
         emit = Emitter(type(self), self._alias())
         storage = self._storage(settings, emit)
         if settings.on_outage != "memory" or isinstance(storage.stores.blocking, MemoryStore):
@@ -86,9 +99,11 @@ class Backend(BaseCache):
         return Runtime(settings, emit, storage._replace(stores=stores), memory, outage)
 
     def _storage(self, settings: conf.Settings, emit: Emitter) -> Storage:
+        """Make the stores and the codec. It is called once for each runtime."""
         raise NotImplementedError
 
     def _key(self, key: Any, version: int | None, prefix: str | None = None) -> str:
+        """The key under which the store keeps the caller's `key`."""
         prefix = self.key_prefix if prefix is None else prefix
         return str(self.key_func(key, prefix, self.version if version is None else version))
 
@@ -97,15 +112,17 @@ class Backend(BaseCache):
         return False
 
     def _has_own_keys(self) -> bool:
+        """Whether the project's code makes the keys. They may then depend on a tenant, say."""
         return self.key_func is not default_key_func
 
     def key_pattern(self, pattern: str, version: int | None, prefix: str | None = None) -> str:
+        """Like `_key`, for a glob pattern. The prefix is escaped, so it matches only itself."""
         return self._key(
             pattern, version, glob.escape(self.key_prefix if prefix is None else prefix)
         )
 
     def _alias(self) -> str:
-        # Django does not tell a backend its alias.
+        """This cache's name in CACHES, or "". Django does not tell a backend, so look it up."""
         for alias, given in settings.CACHES.items():
             params = {k: v for k, v in given.items() if k not in ("BACKEND", "LOCATION")}
             if params == self._params and given.get("LOCATION", "") == self._server:
@@ -114,10 +131,12 @@ class Backend(BaseCache):
 
 
 def _own_runtimes() -> dict[tuple[int, str], Runtime]:
+    """This process's runtimes, without those that it inherited through a fork."""
     return {key: runtime for key, runtime in _runtimes.copy().items() if key[0] == os.getpid()}
 
 
 def abandon_leases(held_by: Collection[threading.Thread]) -> None:
+    """Give up the leases and permits of these threads, so that nobody waits for them to lapse."""
     for runtime in _own_runtimes().values():
         runtime.renewer.abandon(held_by)
 
@@ -129,6 +148,7 @@ def _shut_down() -> None:
 
 
 def _discard(identity: tuple[int, str]) -> None:
+    """Stop a runtime's threads and close its connections. The next call makes a new one."""
     if runtime := _runtimes.pop(identity, None):
         if runtime.tracker:
             runtime.tracker.shut_down()
@@ -140,6 +160,7 @@ def _discard(identity: tuple[int, str]) -> None:
 
 
 def _start_afresh(*, setting: str, **kwargs: object) -> None:
+    """Discard the runtimes when a test overrides CACHES."""
     if setting == "CACHES":
         for identity in _own_runtimes():
             _discard(identity)

@@ -1,4 +1,12 @@
-"""Django's plain cache commands, made aware of trailers, tags and leases."""
+"""Django's own cache methods, such as get(), set() and incr().
+
+They cannot simply be inherited from django-redis. A value that `remember` stored ends in a trailer
+with its times and tags, and must read as missing once one of those tags is invalidated. And each
+write must revoke the key's lease, or a slow build could commit over it.
+
+`Commands` does all that on the store. `DelegatedCommands` adds it around django-redis' client, for
+calls that have to go through that.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -20,7 +28,7 @@ from django_stampede.runtime.primitives import clock
 
 Version = int | None
 Client = Redis | None
-# If a client class has its own version of one of these, ours must not go around it.
+# The client methods that `Commands` goes around. A class that overrides one must be called instead.
 _OVERRIDABLE = (
     "add", "clear", "decr", "delete", "delete_many", "delete_pattern", "get", "get_client",
     "get_client_with_index", "get_many", "has_key", "incr", "make_key", "set", "set_many", "touch",
@@ -28,31 +36,33 @@ _OVERRIDABLE = (
 
 
 class Commands:
-    """Takes keys as the caller wrote them."""
+    """Each command as one coroutine, for sync and async callers. Keys are as the caller wrote."""
 
     def __init__(self, backend: Backend, handle: Handle) -> None:
-        self.backend, self.handle = backend, handle
+        self.backend = backend
+        self.handle = handle
 
     def ttl(self, timeout: Any) -> float:
+        """Django's `timeout` as the stores take it: seconds, cut to milliseconds, or infinity."""
         if timeout is DEFAULT_TIMEOUT:
             timeout = self.backend.default_timeout
         return math.inf if timeout is None else max(0, int(timeout * 1000)) / 1000
 
-    async def _live(self, key: str, source: Source = "primary") -> Entry | None:
+    async def _valid_entry(self, key: str, source: Source = "primary") -> Entry | None:
+        """The key's entry, unless there is none or it has been invalidated."""
         entry = await read_entry(self.handle, key, (), source)
         return None if entry is None or entry.invalid else entry
 
     def _value(self, entry: Entry) -> Any:
+        """Decode an entry. Whatever is being built around this call now depends on it."""
         depend_on(self.handle.runtime, entry)
         return self.handle.runtime.codec.value(entry)
 
     async def get(self, key: object, default: object, version: Version) -> Any:
-        entry = await self._live(await self.handle.key(key, version), "replica")
-        return (
-            default
-            if entry is None
-            else await self.handle.executor.compute(partial(self._value, entry))
-        )
+        entry = await self._valid_entry(await self.handle.key(key, version), "replica")
+        if entry is None:
+            return default
+        return await self.handle.executor.compute(partial(self._value, entry))
 
     async def get_many(self, keys: Iterable[Any], version: Version) -> dict[Any, Any]:
         names = await self.handle.keys(keys, version)
@@ -63,7 +73,10 @@ class Commands:
         )
 
     async def _invalid_entry(self, key: str, source: Source) -> tuple[bool, Entry | None]:
-        """Whether the key exists, and its entry if that only looks as if it did."""
+        """Whether the store has the key, and its entry if that has been invalidated.
+
+        An invalidated entry stays in the store until it expires, but must count as missing.
+        """
         expires_in, raw = await self.handle.store.probe(key, source)
         if raw is None:
             return expires_in is not None, None
@@ -81,14 +94,16 @@ class Commands:
     async def set(
         self, key: object, value: object, timeout: Any, version: Version, when: Condition
     ) -> bool:
-        key, ttl = await self.handle.key(key, version), self.ttl(timeout)
-        values = {
-            key: await self.handle.executor.compute(partial(self.handle.runtime.codec.plain, value))
-        }
+        key = await self.handle.key(key, version)
+        ttl = self.ttl(timeout)
+        encode = partial(self.handle.runtime.codec.plain, value)
+        values = {key: await self.handle.executor.compute(encode)}
         if when != "absent":
             return bool(await self.handle.store.write(values, ttl, when if ttl else "always"))
         if ttl and await self.handle.store.write(values, ttl, "absent"):
             return True
+        # add() must also succeed where the entry that is in its way has been invalidated. With a
+        # timeout of 0 it stores nothing, and only says whether it would have.
         exists, invalid = await self._invalid_entry(key, "primary")
         if not ttl:
             return not exists or bool(invalid)
@@ -122,11 +137,13 @@ class Commands:
 
     async def clear(self) -> None:
         await self.handle.store.clear()
+        # The ledger went with the rest. Start a new one, before a build needs it.
         if tracker := self.handle.runtime.tracker:
             await tracker.start_ledger(self.handle.store)
 
     async def touch(self, key: object, timeout: Any, version: Version) -> bool:
-        key, ttl = await self.handle.key(key, version), self.ttl(timeout)
+        key = await self.handle.key(key, version)
+        ttl = self.ttl(timeout)
         if not ttl:
             return bool(await self.handle.store.write({key: b""}, 0))
         changed = await self.handle.store.expire(key, ttl)
@@ -134,7 +151,7 @@ class Commands:
         return (changed or ttl == math.inf) and await self.follow_expiry(key)
 
     async def follow_expiry(self, key: str) -> bool:
-        """After an entry's expiry was changed, keep its tags as long. False if it is gone."""
+        """Make an entry's tags last as long as its new expiry. False if it is gone or invalid."""
         expires_in, raw = await self.handle.store.probe(key, "primary")
         if expires_in is None or raw is None:
             return expires_in is not None
@@ -144,15 +161,18 @@ class Commands:
         return not (await judged(self.handle, entry)).invalid
 
     async def incr(self, key: object, delta: int, version: Version, create: bool) -> Any:
-        name, key = key, await self.handle.key(key, version)
+        name = key
+        key = await self.handle.key(name, version)
         runtime = self.handle.runtime
         deadline = clock() + runtime.settings.wait
         while True:
             with suppress(NotAnInteger):
-                if (total := await self.handle.store.increment(key, delta, create)) is None:
+                total = await self.handle.store.increment(key, delta, create)
+                if total is None:
                     raise _not_found(name)
                 return total
-            # It has a trailer, or is no 64-bit integer: add here, and write if it is unchanged.
+            # The store cannot add to a value that has a trailer, or is no 64-bit integer. So add
+            # here, write the sum only if the value is unchanged, and otherwise try again.
             entry = await read_entry(self.handle, key)
             if entry is None or entry.invalid:
                 if not create:
@@ -176,7 +196,7 @@ class Commands:
         name = key.original_key() if hasattr(key, "original_key") else key
         old = await self.handle.key(key, version)
         new = await self.handle.key(name, version + delta)
-        entry = await self._live(old)
+        entry = await self._valid_entry(old)
         expires_in = (await self.handle.store.probe(old, "primary")).expires_in
         if entry is None or expires_in is None:
             raise _not_found(key)
@@ -191,12 +211,17 @@ def _not_found(key: object) -> ValueError:
 
 
 def is_stock(client_class: type) -> bool:
+    """Whether this CLIENT_CLASS overrides none of the methods that `Commands` goes around."""
     modules = (getattr(client_class, name).__module__ for name in _OVERRIDABLE)
     return all(module.startswith(("django_redis.", "django_stampede.")) for module in modules)
 
 
 class DelegatedCommands(Commands):
-    """Fences a rebuild itself, and leaves the command to the client."""
+    """Commands that django-redis' client carries out.
+
+    That is needed for a `client=` argument, a custom CLIENT_CLASS, and replicas that take writes.
+    This class only revokes leases before a write, and hides invalidated entries from a read.
+    """
 
     def __init__(
         self, backend: Backend, handle: Handle, django_redis_client: Any, redis_client: Client
@@ -206,6 +231,7 @@ class DelegatedCommands(Commands):
         self._given = {} if redis_client is None else {"client": redis_client}
 
     async def _call(self, method: str, *args: object, **kwargs: object) -> Any:
+        """Call a method of the client. It raises redis-py's error, not django-redis' wrapper."""
         try:
             call = partial(getattr(self._client, method), *args, **kwargs, **self._given)
             return await self.handle.executor.call(call)
@@ -215,13 +241,16 @@ class DelegatedCommands(Commands):
     async def _write(
         self, keys: Iterable[object], method: str, *args: object, **kwargs: Any
     ) -> Any:
-        make, store = self.handle.make_key, self.handle.store
+        """Revoke the keys' leases, have the client write, and drop the keys' LOCAL copies."""
+        make = self.handle.make_key
+        store = self.handle.store
         where = kwargs["version"], kwargs.get("prefix")
         stored_as = await self.handle.naming(lambda: [make(key, *where) for key in keys])
         try:
             await store.revoke(stored_as)
         except Exception as error:
-            if not store.is_unavailable(error):  # else the client may know another way
+            # If the server is away, go on: the client may know another that takes the write.
+            if not store.is_unavailable(error):
                 raise
         try:
             return await self._call(method, *args, **kwargs)
@@ -229,6 +258,7 @@ class DelegatedCommands(Commands):
             store.forget(stored_as)
 
     async def _is_invalid(self, key: object, version: Version) -> bool:
+        """Whether the key holds an invalidated entry. False if the server cannot be asked."""
         try:
             _, invalid = await self._invalid_entry(await self.handle.key(key, version), "replica")
         except Exception as error:
@@ -284,7 +314,7 @@ class DelegatedCommands(Commands):
         return removed + int(more)
 
     async def clear(self) -> None:
-        # A custom clear() may leave other keys alone, our leases among them.
+        # A custom clear() may remove only some keys, and leave our leases. So revoke those too.
         await self._call("clear")
         await super().delete_pattern("*", None, None, None)
 

@@ -1,4 +1,9 @@
-"""`get_or_set()`: single-flight, yet it raises nothing that Django's own would not."""
+"""`get_or_set()`, where concurrent callers share one run of the callback.
+
+Existing code calls it, so it must raise nothing that Django's own would not. Where `remember` would
+raise, as when the wait runs out or the callback asks for its own key, this runs the callback
+itself.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,6 +24,8 @@ from django_stampede.runtime.executors import Executor, LeftRunning
 
 
 class _GetOrSetLoader(ValueLoader):
+    """Notes whether the callback has run, to tell its errors from the cache's."""
+
     has_run = False
     computes_on_giving_up = True
 
@@ -27,20 +34,25 @@ class _GetOrSetLoader(ValueLoader):
         return await super().run(executor, keys, left_running)
 
     async def give_up(self, executor: Executor, error: Exception) -> object:
-        # Not stored: with no lease, it could undo a delete that came while it ran.
+        # The result is not stored. Without a lease, that could undo a delete made during the run.
         return await executor.call(self.callback)
 
 
 async def get_or_set(
     commands: Commands, name: Any, default: Any, timeout: Any, version: int | None
 ) -> Any:
-    handle, ttl = commands.handle, commands.ttl(timeout)
+    """The cached value, or else `default`, which is called if it is callable and then stored."""
+    handle = commands.handle
+    ttl = commands.ttl(timeout)
     options = handle.options("remember", None if ttl == math.inf else ttl, track=False)
+    # Behave as Django's does: an exact timeout, and no memory of earlier failures.
     options = options._replace(
         jitter=Jitter(), serves_stale=True, on_outage=OnOutage.RAISE, obey="nothing"
     )
-    key, is_lazy = await handle.key(name, version), callable(default)
+    key = await handle.key(name, version)
+    is_lazy = callable(default)
     loader = _GetOrSetLoader(key, name, options, default if is_lazy else lambda: default)
+    # A plain value costs nothing to build, so it needs no lease. add() is enough.
     add = None if is_lazy else partial(commands.set, name, default, timeout, version, "absent")
     try:
         return await _get_or_build(handle, loader, add)
@@ -61,10 +73,12 @@ async def _get_or_build(
     handle: Handle, loader: _GetOrSetLoader, add: Callable[[], Awaitable[object]] | None
 ) -> Any:
     ((key, name),) = loader.names.items()
-    found, codec = await lookup(handle, key, name, loader.options, "primary"), handle.runtime.codec
+    found = await lookup(handle, key, name, loader.options, "primary")
+    codec = handle.runtime.codec
     if counter := handle.runtime.counter:
         counter.count("values", "miss" if isinstance(found, Missing) else "hit", str(name))
-    if not isinstance(found, Missing):  # Django's API knows no staleness
+    # Django's API has no stale values, so a stale one is a plain hit, and starts no refresh.
+    if not isinstance(found, Missing):
         return serve_hit(handle, name, Fresh(found.value, found.entry, found.began))
     if add:
         await add()

@@ -1,3 +1,14 @@
+"""Named locks, for `cache.lock()` and `cache.alock()`.
+
+A lock is a key that holds its owner's token, exactly as redis-py's is. So a process that still runs
+plain django-redis is excluded too. `BaseLock` has the steps, as coroutines. `Lock` runs them with
+`drive()`, and `AsyncLock` awaits them.
+
+A caller first tries to take the lock. If it is held, the caller lines up behind this process's
+other waiters. Only the first in line asks the store again, whenever a release is announced or
+`sleep` has passed.
+"""
+
 import asyncio
 import logging
 import math
@@ -32,7 +43,7 @@ def _new_token() -> bytes:
 
 
 class LockWaiting(NamedTuple):
-    """How a lock is waited for by default."""
+    """How `acquire()` waits, unless it is given other arguments."""
 
     sleep: float
     blocking: bool
@@ -58,7 +69,8 @@ class BaseLock:
         self.name = ""
         self._key = key
         self.timeout = seconds or (handle().runtime.settings.lease if renew else None)
-        self.sleep, self.blocking = conf.duration(waiting.sleep, "sleep"), waiting.blocking
+        self.sleep = conf.duration(waiting.sleep, "sleep")
+        self.blocking = waiting.blocking
         self.blocking_timeout = None if waiting.timeout is None else _limit(waiting.timeout)
         self.thread_local = thread_local
         self.local: Any = threading.local() if thread_local else SimpleNamespace()
@@ -68,11 +80,14 @@ class BaseLock:
         self._renewals: dict[bytes, Renewal] = {}
         self._fixed_token = owner.encode() if owner else None
         self._last_token = self._fixed_token or _new_token()
-        # By process: after a fork, a token is this attempt's own in one of them only.
+        # `owner` can be read before the lock is taken, so the next attempt's token is made ahead.
+        # It is kept by process id, or a parent and its child would use the same one.
         self._unused_tokens = {os.getpid(): self._last_token}
 
     async def _store(self) -> LockStore:
-        handle = self._handle()  # each time, as the object may outlive a fork
+        """The store. The first call also works out the lock's full name, if that is not set."""
+        # Ask for the handle each time: after a fork, this object needs the child's runtime.
+        handle = self._handle()
         self.name = self.name or await handle.key(*self._key)
         return handle.store
 
@@ -92,28 +107,35 @@ class BaseLock:
         blocking_timeout: Ttl = None,
         token: str | bytes | None = None,
     ) -> bool:
+        """Take the lock, waiting if that is allowed. The arguments are redis-py's."""
         limit = self.blocking_timeout if blocking_timeout is None else _limit(blocking_timeout)
         if not (self.blocking if blocking is None else blocking):
             limit = 0
         deadline = clock() + (math.inf if limit is None else limit)
         given = (token.encode() if isinstance(token, str) else token) or self._fixed_token
         attempt = given or self._unused_tokens.pop(os.getpid(), None) or _new_token()
-        if await self._try(attempt, unique=not given) or (
-            limit != 0 and await self._queue(attempt, not given, sleep or self.sleep, deadline)
-        ):
+        unique = not given
+        if await self._try(attempt, unique):
             return True
-        if not given:
+        if limit != 0 and await self._queue(attempt, unique, sleep or self.sleep, deadline):
+            return True
+        if unique:
             self._unused_tokens[os.getpid()] = attempt
         return False
 
     async def _try(self, token: bytes, unique: bool) -> bool:
+        """Ask the store for the lock once, and start to renew it if that was asked for.
+
+        `unique` says that no other attempt has this token. Finding the token in the store then
+        means that this attempt got through, and releasing it can harm nobody else.
+        """
         try:
-            if not await (await self._store()).lock(
-                self.name, token, self.timeout or math.inf, unique
-            ):
+            asked = await self._store()
+            if not await asked.lock(self.name, token, self.timeout or math.inf, unique):
                 return False
         except BaseException as error:
-            if unique and not isinstance(error, Exception):  # cancelled: it may have got through
+            # A caller who was cancelled may have got the lock without learning of it.
+            if unique and not isinstance(error, Exception):
                 with suppress(Exception):
                     await (await self._store()).unlock(self.name, token)
             raise
@@ -125,15 +147,19 @@ class BaseLock:
                 store.check([self.name])
                 return [drive(store.extend_lock(self.name, token, timeout, replace=True))]
 
-            renewer, interval = self._handle().runtime.renewer, timeout / RENEWALS_PER_PERIOD
+            renewer = self._handle().runtime.renewer
+            interval = timeout / RENEWALS_PER_PERIOD
             self._renewals[token] = renewer.keep(interval, renew, token, lambda: None)
         return True
 
     async def _queue(self, token: bytes, unique: bool, sleep: float, deadline: float) -> bool:
+        """Wait for the lock until the deadline, in line with this process's other waiters."""
         executor = self._handle().executor
         with self._handle().runtime.turnstiles.line(self.name) as line:
             if executor.blocks and running_loop():
-                line = FairSemaphore(1)  # one ahead of us could be a task of the loop that we block
+                # This caller blocks an event loop, and a waiter ahead of it may be a task of that
+                # loop, which could never move on. So it gets a line of its own.
+                line = FairSemaphore(1)
             if not await line.acquire(executor.wait, deadline - clock()):
                 return await self._try(token, unique)
             try:
@@ -142,9 +168,11 @@ class BaseLock:
                     with self._handle().runtime.wakeups.watch([self.name]) as woken:
                         if await self._try(token, unique):
                             return True
-                        if (left := deadline - clock()) <= 0:
+                        left = deadline - clock()
+                        if left <= 0:
                             return False
-                        # An expiry, or plain django-redis' release, is not announced.
+                        # Check again after `sleep`: nobody announces an expiry, or a release by
+                        # plain django-redis.
                         await executor.wait(woken, min(sleep, left))
             finally:
                 line.release()
@@ -158,7 +186,8 @@ class BaseLock:
             )
 
     def _held_token(self, action: str) -> bytes:
-        if (token := self._token) is None:
+        token = self._token
+        if token is None:
             raise LockError(f"Cannot {action} the lock {self.name!r}: it is not held.", self.name)
         return token
 
@@ -169,12 +198,14 @@ class BaseLock:
     async def _release(self, token: bytes | None = None) -> None:
         token = token or self._held_token("release")
         self._handle().runtime.renewer.drop(self._renewals.pop(token, None))
-        # Cleared first: once the lock is free, a caller that shares this object may take it.
+        # Clear the token first. Once the lock is free, another caller that shares this object may
+        # take it, and that caller's token must not be wiped.
         if self._token == token:
             self.local.token = None
         try:
             released = await (await self._store()).unlock(self.name, token)
-        except asyncio.CancelledError:  # it may not have been sent, and nobody else will send it
+        except asyncio.CancelledError:
+            # The release may not have been sent, and nobody else will send it.
             with suppress(Exception):
                 await (await self._store()).unlock(self.name, token)
             raise
@@ -190,13 +221,15 @@ class BaseLock:
         token = self._held_token("extend")
         if self.timeout is None:
             raise LockError(f"Cannot extend the lock {self.name!r}: it has no timeout.", self.name)
-        if not await (await self._store()).extend_lock(
+        store = await self._store()
+        if not await store.extend_lock(
             self.name, token, conf.seconds(seconds, "The time"), replace
         ):
             raise self._not_owned("extend")
         return True
 
     async def _holder(self) -> bytes | None:
+        """The token of whoever holds the lock, or None."""
         await self._store()
         return await self._handle().store.get(self.name, "primary")
 
@@ -217,6 +250,7 @@ class BaseLock:
             raise TypeError(f"The callback must be callable, not {callback!r}.")
 
     async def _run(self, callback: Callback | None) -> Any:
+        """With the lock held: run the callback and release. Without a callback, keep the lock."""
         if callback is None:
             return True
         token = self._token
@@ -224,14 +258,18 @@ class BaseLock:
         try:
             return await self._handle().executor.call(callback, left_running.append)
         finally:
-            if left_running:  # its caller was cancelled, but it still needs the lock
-                twin, blocking = copy(self), self._handle().on(BLOCKING)
+            if left_running:
+                # The caller was cancelled, but its sync callback runs on and still needs the
+                # lock. Have the callback's thread release it, through a copy that blocks.
+                twin = copy(self)
+                blocking = self._handle().on(BLOCKING)
                 twin._handle = lambda: blocking
                 left_running[0].add_done_callback(lambda _: drive(twin._release_quietly(token)))
             else:
                 await self._release_quietly(token)
 
     async def _release_quietly(self, token: bytes | None) -> None:
+        """Release the lock, and log a failure instead of raising it."""
         try:
             await self._release(token)
         except LockError:
@@ -246,7 +284,8 @@ class BaseLock:
     async def _exit(self, error: BaseException | None) -> None:
         if error is None:
             await self._release()
-        else:  # the body's own error matters more than a lock that ran out
+        else:
+            # Do not let an error about the lock hide the error of the `with` block.
             await self._release_quietly(None)
 
 
@@ -255,7 +294,7 @@ def _limit(seconds: Ttl) -> float:
 
 
 class Lock(BaseLock, redis.lock.Lock):
-    """redis-py's lock, with Laravel's methods and a pushed wake-up."""
+    """redis-py's lock, with Laravel's `get` and `block`. A release wakes its waiters at once."""
 
     redis: Any = None
     raise_on_release_error = True

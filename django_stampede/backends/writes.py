@@ -1,4 +1,9 @@
-"""Direct changes to entries, and what can be told about one."""
+"""Overwriting, invalidating and inspecting entries.
+
+An invalidation has two hazards. Inside a transaction it comes too early, so `_invalidate` repeats
+it after the commit. And Redis may be away, so with ON_OUTAGE "memory", `_now_or_later` makes it in
+the memory and leaves it in the backlog.
+"""
 
 import math
 import time
@@ -22,12 +27,15 @@ Change = Callable[[Handle], Awaitable[T]]
 
 
 async def put(handle: Handle, key: str, value: object, options: Options) -> None:
-    runtime, compute = handle.runtime, handle.executor.compute
+    """Store a value as a fresh entry, with the present generations of its tags."""
+    runtime = handle.runtime
+    compute = handle.executor.compute
     fresh, total = await compute(partial(options.lifetime_of, value))
     payload, flags = await compute(partial(runtime.codec.payload, value)) if total else (b"", 0)
 
     async def write(handle: Handle) -> None:
-        store, tags = handle.store, options.tags if total else ()
+        store = handle.store
+        tags = options.tags if total else ()  # a lifetime of 0 only removes the key
         snapshot = await Snapshot.take(store, tags, runtime.settings.max_rebuild)
         raw = Entry.build(payload, flags, fresh, snapshot.generations).raw
         await store.write({key: raw}, total)
@@ -39,14 +47,17 @@ async def put(handle: Handle, key: str, value: object, options: Options) -> None
 async def overwrite(
     handle: Handle, name: str, version: int | None, options: Options, callback: Callback
 ) -> Any:
-    key, options = await handle.key(name, version), options._replace(force=True)
+    """`refresh()`: run the callback even if the entry is fresh, and return the new value."""
+    key = await handle.key(name, version)
+    options = options._replace(force=True)
     if handle.runtime.backlog:
         options = options._replace(on_outage=OnOutage.FALL_BACK)
     try:
         handle.check([key], options)
         old = await read_entry(handle, key)
     except Exception as error:
-        old = await read_entry(handle := handle.fall_back(error, options, [key]), key)
+        handle = handle.fall_back(error, options, [key])
+        old = await read_entry(handle, key)
     return (await rebuild(handle, ValueLoader(key, name, options, callback), {key: old}))[key].value
 
 
@@ -55,8 +66,8 @@ async def mark_stale(handle: Handle, key: str) -> bool:
 
 
 async def _mark_stale(key: str, handle: Handle) -> bool:
-    # Revoked first, so whatever is written from here on was begun after this call. If such a
-    # write beats the one below, it may stay fresh.
+    # Revoke first, so that any value committed from here on was begun after this call. If such a
+    # value beats the write below, it is new enough to stay fresh.
     await handle.store.revoke([key])
     entry = await read_entry(handle, key)
     if entry is None or entry.invalid:
@@ -78,7 +89,10 @@ async def invalidate_tags(handle: Handle, tags: Sequence[str], soft: bool) -> No
 async def invalidate_tags_starting_with(
     handle: Handle, prefixes: tuple[str, ...], soft: bool
 ) -> None:
-    """A backlog holds only names, so this raises if the server is away."""
+    """Invalidate every tag with one of these prefixes, now and after an open transaction.
+
+    The backlog holds whole names and no prefixes, so this raises if the server is away.
+    """
 
     def repeat() -> None:
         drive(handle.on(BLOCKING).store.invalidate_tags_starting_with(prefixes, soft))
@@ -98,7 +112,7 @@ async def _invalidate(
     def repeat() -> None:
         drive(_now_or_later(handle.on(BLOCKING), change, keys, tags))
 
-    # From a task, the transaction can be seen only on the thread that has the connection.
+    # An async caller's transaction can be seen only from the thread that has its connection.
     await handle.executor.call(partial(_on_commit, repeat))
     return await _now_or_later(handle, change, keys, tags)
 
@@ -106,11 +120,16 @@ async def _invalidate(
 async def _now_or_later(
     handle: Handle, change: Change[T], keys: Sequence[str], tags: Sequence[str]
 ) -> T:
-    """With a backlog, a change that the server cannot take is made in memory and sent later."""
-    if not (backlog := handle.runtime.backlog):
+    """Make the change. If Redis is away and there is a backlog, make it in the memory instead.
+
+    Its keys and tags then wait in the backlog, to be removed from Redis when that is back.
+    """
+    backlog = handle.runtime.backlog
+    if not backlog:
         return await change(handle)
     try:
-        backlog.check(keys, tags)  # a save must not wait for a timeout of its own
+        # If the server is known to be down, do not make a model's save wait for a timeout.
+        backlog.check(keys, tags)
         return await change(handle)
     except Exception as error:
         if not handle.store.is_unavailable(error):
@@ -119,15 +138,18 @@ async def _now_or_later(
 
 
 def _on_commit(repeat: Callable[[], None]) -> None:
+    """Call `repeat` after the commit of each transaction that this thread has open."""
     for connection in connections.all(initialized_only=True):
         if connection.in_atomic_block:
             connection.on_commit(repeat, robust=True)
 
 
 async def inspect(handle: Handle, key: str) -> EntryInfo:
+    """What the store knows about one key."""
     entry = await read_entry(handle, key)
     expires_in, held_for, error = await handle.store.status(key, waiting=False)
-    footprint, tracker = entry and entry.footprint, handle.runtime.tracker
+    footprint = entry and entry.footprint
+    tracker = handle.runtime.tracker
     tables = tuple(sorted(footprint.tables)) if footprint else ()
     outdated_by = tracker.outdated_by(footprint) if footprint and tracker else ()
     if entry is None or entry.invalid or expires_in is None:

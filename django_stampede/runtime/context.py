@@ -1,4 +1,9 @@
-"""Running a callback on a worker thread as if its caller had."""
+"""Running a callback on a worker thread as if its caller had.
+
+A callback may depend on the active language, time zone and URLconf, on context variables, and on
+whatever the CARRY setting names. A refresh that lost these would store the wrong value under the
+caller's key. So they are read from the caller, and set up again on the worker.
+"""
 
 import asyncio
 import contextvars
@@ -25,8 +30,8 @@ from django_stampede.runtime.executors import (
 )
 from django_stampede.runtime.primitives import Event, start_thread
 
-# asgiref's variables hold the caller's executors and database connections, and ours what the
-# caller is in the middle of. None of that is true of the worker.
+# Context variables that stay behind. asgiref's hold the caller's executors and database
+# connections, and ours say what the caller is in the middle of. None of that is true of the worker.
 _NOT_CARRIED = (*private.ASGIREF_VARIABLES, "stampede.")
 T = TypeVar("T")
 _LOOP_CHECK_INTERVAL = 0.1
@@ -36,12 +41,18 @@ _CHECKS_BEFORE_GIVING_UP = 5
 async def in_callers_context(
     caller: Executor, settings: Settings, steps: Callable[[Executor], Coroutine[Any, Any, object]]
 ) -> Callable[[], object]:
-    """Work for another thread, which runs the steps in this caller's language, zone and tenant."""
+    """Return a function that runs the steps in this caller's language, zone and tenant.
+
+    The context is read now. The function is for another thread to call, at any later time.
+    """
     carriers = settings.carry
-    # From a task, on the request's own thread: that is where a thread-local tenant is.
+    # For an async caller this runs on the request's own thread, where a thread-local tenant is.
     carried = await caller.call(lambda: [carry() for carry in carriers]) if carriers else ()
-    variables, urlconf, prefix = contextvars.copy_context(), get_urlconf(), get_script_prefix()
-    language, zone = translation.get_language(), timezone.get_current_timezone()
+    variables = contextvars.copy_context()
+    urlconf = get_urlconf()
+    prefix = get_script_prefix()
+    language = translation.get_language()
+    zone = timezone.get_current_timezone()
     worker = WorkerExecutor(caller.loop(), settings.max_rebuild)
 
     def work() -> None:
@@ -59,7 +70,10 @@ async def in_callers_context(
 
 
 async def result_on_a_worker(caller: Executor, settings: Settings, work: Callable[[], T]) -> T:
-    """What quick work gives on a new thread, in the context that a refresh would have."""
+    """Run quick work on a new thread, in the context that a refresh would have.
+
+    Comparing its result with the caller's own shows whether that context is complete.
+    """
     result: Future[T] = Future()
     done = Event()
 
@@ -111,14 +125,14 @@ def shared_transactions() -> Iterator[Callable[[], AbstractContextManager[None]]
 
 
 class _LoopGone(Exception):
-    pass
+    """The caller's event loop ended before the callback did."""
 
 
 class WorkerExecutor(Executor):
-    """Blocks a worker thread, and has async callbacks run on their caller's loop.
+    """Blocks a worker thread, and runs async callbacks on their caller's event loop.
 
-    Their sync_to_async calls come back to this thread. So they see what CARRY set up, and use
-    database connections that the worker closes.
+    A callback may use clients that are bound to that loop. Its sync_to_async calls come back to
+    this thread, so they see what CARRY set up, and use database connections that the worker closes.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None, limit: float) -> None:
@@ -131,7 +145,9 @@ class WorkerExecutor(Executor):
                 return async_to_sync(self._await)(callback)
             return await super().call(callback)
         except _LoopGone:
-            # It was asyncio.run()'s, say. A refresh that died with each such loop would never end.
+            # A script may call asyncio.run() for each read. If the refresh died with each such
+            # loop, the value would never be refreshed. So run the callback again, on a loop of our
+            # own.
             self._loop = None
             return await self.call(callback)
 
@@ -150,10 +166,13 @@ class WorkerExecutor(Executor):
     async def _await_on(
         self, loop: asyncio.AbstractEventLoop, start: Callable[[], Awaitable[object]]
     ) -> object:
+        """Run the callback on another thread's loop. Raises `_LoopGone` if that loop ends first."""
         context = contextvars.copy_context()
 
         async def run() -> object:
-            private.restore_context(context)  # asgiref's locals are tied to a thread until this
+            # asgiref's locals belong to the thread that set them, until they are restored like
+            # this.
+            private.restore_context(context)
             return await start()
 
         steps = run()
@@ -162,7 +181,9 @@ class WorkerExecutor(Executor):
         except RuntimeError:
             steps.close()
             raise _LoopGone from None
-        result, stopped_for = asyncio.wrap_future(running), 0
+        result = asyncio.wrap_future(running)
+        # A loop that stops tells nobody, so count the checks in a row that find it stopped.
+        stopped_for = 0
         try:
             while not result.done() and stopped_for < _CHECKS_BEFORE_GIVING_UP:
                 await asyncio.wait([result], timeout=_LOOP_CHECK_INTERVAL)

@@ -1,4 +1,10 @@
-"""The algorithm is written once, as coroutines. An executor says if its steps block or suspend."""
+"""How one algorithm serves sync and async callers.
+
+The algorithm is written once, as coroutines. Whatever has to wait, or to call the user's code, goes
+through an executor. `AsyncExecutor` suspends the task, so its caller simply awaits the coroutine.
+`Executor` blocks the thread and never suspends, so `drive()` can run the coroutine to its end with
+no event loop.
+"""
 
 import asyncio
 import inspect
@@ -16,9 +22,11 @@ from django_stampede.runtime.shield import Shield
 
 T = TypeVar("T")
 Callback = Callable[[], Any]
-# Tells whether the work in question cannot go on while the current thread is blocked.
+# Asked from some thread: would blocking this thread stop the work that the function belongs to? If
+# so, waiting for that work here would be a deadlock.
 NeedsThread = Callable[[], bool]
-# Is handed a sync callback that is still running when its async caller has been cancelled.
+# A thread cannot be cancelled. This is handed the future of a sync callback that is still running
+# when its async caller has been cancelled.
 LeftRunning = Callable[[Future[Any]], object] | None
 # Raised by work that uses the ORM on an event loop's thread.
 NeedsSyncThread = SynchronousOnlyOperation
@@ -40,6 +48,8 @@ def drive(steps: Coroutine[Any, Any, T]) -> T:
 
 
 def is_async(callback: object) -> bool:
+    """Whether calling this gives a coroutine."""
+    # Every hit asks this, so take a short cut for a plain function that nothing has marked.
     if type(callback) is FunctionType and not callback.__dict__:
         return callback.__code__.co_flags & inspect.CO_COROUTINE != 0
     return iscoroutinefunction(callback) or iscoroutinefunction(type(callback).__call__)
@@ -53,17 +63,22 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 class Executor:
-    """Blocks the calling thread."""
+    """For sync callers: each step blocks the calling thread."""
 
     blocks = True
     wait: Wait = staticmethod(block)
 
     async def call(self, callback: Callback, left_running: LeftRunning = None) -> Any:
+        """Run the user's callback, and return its result."""
         result = callback()
         return self._settle(result) if inspect.isawaitable(result) else result
 
     async def compute(self, work: Callable[[], T]) -> T:
-        """Do quick work here, unless it turns out to need the ORM, as pickling a QuerySet does."""
+        """Do quick work, such as pickling, on the current thread.
+
+        It may turn out to need the ORM, as pickling a QuerySet does. Django forbids that on an
+        event loop, so for an async caller it is then done again on a thread.
+        """
         try:
             return work()
         except NeedsSyncThread:
@@ -73,6 +88,7 @@ class Executor:
         return result
 
     def _settle(self, pending: Awaitable[object]) -> object:
+        """Deal with a callback that looked sync, but returned something to await."""
         if inspect.iscoroutine(pending):
             pending.close()
         raise TypeError(
@@ -87,6 +103,7 @@ class Executor:
         return await steps
 
     def needs_thread(self) -> NeedsThread | None:
+        """A test for the threads that this caller's work depends on besides its own, if any."""
         return None
 
     def loop(self) -> asyncio.AbstractEventLoop | None:
@@ -95,13 +112,16 @@ class Executor:
 
 
 class AsyncExecutor(Executor):
-    """Suspends the calling task."""
+    """For async callers: each step suspends the calling task."""
 
     blocks = False
     wait: Wait = staticmethod(Event.suspend)
 
     def __init__(self, shield: Shield | None = None) -> None:
-        """Give it a shield whose task it runs in, if its steps cannot move to another task."""
+        """Without `shield`, each build moves to a task of its own, so it can outlive its caller.
+
+        Steps that cannot move to another task must already run in a shield's. Pass that shield.
+        """
         self._shield = shield
 
     async def outlive(
@@ -116,6 +136,7 @@ class AsyncExecutor(Executor):
         return await result if inspect.isawaitable(result) else result
 
     async def _in_thread(self, callback: Callback, left_running: LeftRunning) -> object:
+        """Run a sync callback on the request's own thread, where its transaction is."""
         running: Future[object] = Future()
 
         def run() -> None:
@@ -145,8 +166,10 @@ class AsyncExecutor(Executor):
 
 
 def _close_unawaited(run: Future[object]) -> None:
+    """Close a coroutine that a cancelled caller's callback returned, or Python would warn."""
     if run.exception() is None and inspect.iscoroutine(result := run.result()):
         result.close()
 
 
-BLOCKING, AWAITING = Executor(), AsyncExecutor()
+BLOCKING = Executor()
+AWAITING = AsyncExecutor()

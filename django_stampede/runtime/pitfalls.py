@@ -1,4 +1,4 @@
-"""Under DEBUG, a warning for values that do not store what they seem to."""
+"""Under DEBUG, a warning for values that store more, or less, than they seem to."""
 
 import warnings
 from collections.abc import Iterator
@@ -30,6 +30,7 @@ def warn_about_pitfalls(key: str, value: Any) -> None:
 
 
 def _types_in(value: Any, depth: int) -> Iterator[type]:
+    """The value's type, and those of the first items of the containers in it."""
     kind = type(value)  # isinstance() would evaluate a lazy object
     yield kind
     if depth and issubclass(kind, dict | list | tuple):

@@ -1,4 +1,8 @@
-"""Things to wait on that threads and tasks, on any event loop, can share."""
+"""Small tools for concurrency that threads, and tasks on any event loop, can share.
+
+A thread may wait for a build that a task runs, and the other way round. Neither `threading` nor
+`asyncio` has an event or a semaphore that both can wait on.
+"""
 
 import asyncio
 import os
@@ -27,20 +31,28 @@ _bounded_dicts: "WeakValueDictionary[int, BoundedDict[Any]]" = WeakValueDictiona
 
 
 def restore(variable: ContextVar[V], inner: V, outer: V) -> None:
-    """At the end of a block. A dropped task is closed wherever it happens to be collected, and
-    must leave that context alone."""
+    """Set a context variable back from `inner` to `outer`, at the end of a block.
+
+    The garbage collector closes a dropped task in whatever context happens to be current. That
+    context is someone else's, and is left alone.
+    """
     if variable.get() is inner or not isinstance(sys.exception(), GeneratorExit):
         variable.set(outer)
 
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    """Start a daemon thread. Raises RuntimeError once the interpreter is shutting down."""
     thread = threading.Thread(target=target, name=f"stampede-{name}", daemon=True)
     thread.start()
     return thread
 
 
 class Event:
-    """Opens once. A waiter signs up before it looks, so it cannot miss the opening."""
+    """An event that is set once, and that threads and tasks can both wait for.
+
+    It needs no lock. A waiter signs up before it looks at `is_set`, and `set` raises the flag
+    before it looks for waiters, so one of them always sees the other.
+    """
 
     __slots__ = ("_wakers", "is_set")
 
@@ -56,6 +68,7 @@ class Event:
                 self._wakers.popleft()()
 
     def block(self, timeout: float) -> bool:
+        """Block the thread until the event is set or the time is up. Returns whether it is set."""
         lock = threading.Lock()
         lock.acquire()
         with self._waking(lock.release):
@@ -64,6 +77,7 @@ class Event:
         return self.is_set
 
     async def suspend(self, timeout: float) -> bool:
+        """Like `block`, but it suspends the task."""
         loop = asyncio.get_running_loop()
         woken = asyncio.Event()
         with self._waking(partial(loop.call_soon_threadsafe, woken.set)):
@@ -77,6 +91,7 @@ class Event:
 
     @contextmanager
     def _waking(self, waker: Callable[[], object]) -> Iterator[None]:
+        """Have `set` call the waker, for the length of the block."""
         self._wakers.append(waker)
         try:
             yield
@@ -86,10 +101,12 @@ class Event:
                     self._wakers.remove(waker)
 
 
+# A way to wait for an event: `block` below, or `Event.suspend`.
 Wait = Callable[[Event, float], Awaitable[bool]]
 
 
 async def block(event: Event, timeout: float) -> bool:
+    """`Event.block` as a coroutine that never suspends, for `drive()`."""
     return event.block(timeout)
 
 
@@ -102,6 +119,7 @@ class FairSemaphore:
         self._lock = threading.Lock()
 
     def take(self) -> bool:
+        """Take a place if one is free, without waiting."""
         with self._lock:
             if self._free:
                 self._free -= 1
@@ -109,6 +127,7 @@ class FairSemaphore:
             return False
 
     async def acquire(self, wait: Wait, timeout: float) -> bool:
+        """Take a place, waiting up to `timeout` for it. Returns whether it was got."""
         event = Event()
         with self._lock:
             if self._free:
@@ -135,11 +154,12 @@ class FairSemaphore:
             if not event.is_set:
                 self._queue.remove(event)
                 return
-        self.release()  # the permit arrived just as its waiter gave up
+        # The place was granted just as its waiter gave up, so pass it on.
+        self.release()
 
 
 class Wakeups:
-    """Who in this process waits for which key to be let go."""
+    """Who in this process waits for which lease, lock or permit to be let go."""
 
     def __init__(self) -> None:
         self._events: dict[str, set[Event]] = {}
@@ -147,7 +167,12 @@ class Wakeups:
 
     @contextmanager
     def watch(self, keys: Iterable[str]) -> Iterator[Event]:
-        event, watched = Event(), set(keys)
+        """Give an event that is set when one of the keys is woken.
+
+        Watch before asking the store, or a wake-up between the answer and the wait is missed.
+        """
+        event = Event()
+        watched = set(keys)
         with self._lock:
             for key in watched:
                 self._events.setdefault(key, set()).add(event)
@@ -173,7 +198,10 @@ class Wakeups:
 
 
 class ForkSafeLock:
-    """For what outlives a fork. The child gets a new lock, as the thread that held it is gone."""
+    """A lock for objects that outlive a fork. Use it as `with lock.current:`.
+
+    The child gets a new lock, since a thread that held the old one does not exist there.
+    """
 
     def __init__(self) -> None:
         self.current = threading.Lock()
@@ -198,7 +226,10 @@ def clear_bounded_dicts() -> None:
 
 
 class BoundedDict(Generic[V]):
-    """A bounded map of things that are safe to forget. A read is one lookup, with no lock."""
+    """A map of things that are safe to forget. When it is full, the oldest write goes.
+
+    A read is one dict lookup with no lock, so hits can afford it.
+    """
 
     def __init__(self, limit: int = 4096) -> None:
         self._limit = limit
@@ -233,6 +264,7 @@ class Turnstiles:
 
     @contextmanager
     def line(self, key: str) -> Iterator[FairSemaphore]:
+        """Give the key's line, which exists only for as long as someone is in this block."""
         with self._lock:
             line = self._lines.setdefault(key, FairSemaphore(1))
             self._waiters[key] += 1

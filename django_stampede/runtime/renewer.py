@@ -1,3 +1,9 @@
+"""Keeping leases, permits and locks alive for as long as their holders work.
+
+Each of these lapses soon unless it is renewed, so that a process that dies holds nobody up for
+long. Its holder is busy with a callback, so one thread renews them all.
+"""
+
 import logging
 import math
 import threading
@@ -11,16 +17,20 @@ from django_stampede.runtime.primitives import clock, start_thread
 
 logger = logging.getLogger("django_stampede")
 T = TypeVar("T")
+# The thread ends after this many seconds with nothing to renew.
 IDLE_EXIT = 5.0
+# Renewals in the time that a lease lasts. With three, one can fail and the lease still holds.
 RENEWALS_PER_PERIOD = 3
 
 
 @dataclass(eq=False, slots=True)
 class Renewal:
-    """One thing to keep alive. Those with the same `renew` are renewed together."""
+    """One thing to keep alive. Those with the same `renew` function share one call of it."""
 
-    renew: Callable[[Sequence[Any]], Sequence[bool]]  # False for each that needs it no more
+    # Renews the items, and returns False for each that needs no more renewals.
+    renew: Callable[[Sequence[Any]], Sequence[bool]]
     item: object
+    # Gives the thing up, when its holder will never finish.
     abandon: Callable[[], object]
     interval: float
     due: float
@@ -33,7 +43,8 @@ class Renewer:
     def __init__(self) -> None:
         self._renewals: set[Renewal] = set()
         self._changed = threading.Condition()
-        self._wakes_at: float | None = None  # None: there is no thread
+        # When the thread next wakes by itself, or None while there is no thread.
+        self._wakes_at: float | None = None
 
     def keep(
         self,
@@ -42,10 +53,12 @@ class Renewer:
         item: T,
         abandon: Callable[[], object],
     ) -> Renewal:
+        """Renew the item every `interval` seconds, until the result is passed to `drop`."""
         renewal = Renewal(renew, item, abandon, interval, clock() + interval)
         with self._changed:
             if self._wakes_at is None:
-                with suppress(RuntimeError):  # no new threads at exit; the lease then just lapses
+                # No thread can start at exit. The lease then simply lapses.
+                with suppress(RuntimeError):
                     start_thread("renewer", self._run)
                     self._wakes_at = -math.inf
             elif renewal.due < self._wakes_at:
@@ -59,6 +72,7 @@ class Renewer:
                 self._renewals.discard(renewal)
 
     def abandon(self, held_by: Collection[threading.Thread] | None = None) -> None:
+        """Give up all that these threads hold or, if None, all that the process holds."""
         with self._changed:
             renewals = {r for r in self._renewals if held_by is None or r.holder in held_by}
             self._renewals -= renewals
@@ -80,6 +94,10 @@ class Renewer:
                     self.drop(renewal)
 
     def _wait_for_due(self) -> list[Renewal]:
+        """Wait until a renewal is due, and return it with those that can share its call.
+
+        An empty list means that the thread has been idle for long, and should end.
+        """
         with self._changed:
             exit_at = clock() + IDLE_EXIT
             while True:

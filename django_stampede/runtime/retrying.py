@@ -63,7 +63,10 @@ class RetrySet(ABC, Generic[T]):
     def _drop(self, sent: dict[T, object]) -> None:
         with self._lock:
             for item, token in sent.items():
-                # Race: added again.
+                # Race: a writer adds the item again while a sender's command is on its way. That
+                # command may have run before the new write, so it does not count for it. The new
+                # token keeps the item in the backlog.
+                # Test: test_an_item_that_is_added_again_during_a_send_is_kept
                 if self.backlog.get(item) is token:
                     del self.backlog[item]
 

@@ -11,9 +11,11 @@ from django_stampede.conf import Settings
 from django_stampede.runtime.primitives import BoundedDict, Event, clock, start_thread
 
 logger = logging.getLogger("django_stampede")
+# A worker thread ends after this many seconds without a job.
 IDLE_EXIT = 30.0
 
-# While this is not empty, jobs go to its last function instead of the pool. For tests.
+# For `django_stampede.testing`: while this is not empty, its last function gets each job in place
+# of the pool.
 captures: list[Callable[["Job"], None]] = []
 
 
@@ -23,6 +25,7 @@ class Job:
     def __init__(self, owner: "Scheduler", keys: list[str], expires: float) -> None:
         self.owner = owner
         self.keys = keys
+        # After this time the job counts as hung, and its keys may be refreshed by another.
         self.expires = expires
         self.done = Event()
         self.name = ""
@@ -36,11 +39,16 @@ class Job:
 
 
 class Scheduler:
-    """Takes on one job at a time for each key. A `state` names a key's present entry."""
+    """Runs at most one refresh at a time for each key, on threads that it starts as needed.
+
+    A stale hit asks `is_due`, then takes a job with `reserve`, and hands it over with `submit`. A
+    `state` is bytes that change with each write of the key, and each soft invalidation of its tags.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._jobs: dict[str, Job] = {}
+        # Keys that are not to be refreshed for now: in which state, and until when.
         self._held_off: BoundedDict[tuple[bytes, float]] = BoundedDict()
         self._queue: deque[Job] = deque()
         self._running: set[Job] = set()
@@ -49,29 +57,36 @@ class Scheduler:
         self._changed = threading.Condition()
 
     def is_due(self, key: str, state: bytes) -> bool:
-        """False while a refresh is under way or must wait. No lock: each stale read asks."""
-        if (job := self._jobs.get(key)) and job.expires > clock():
+        """False while a refresh is under way or held off. It takes no lock, as hits call it."""
+        job = self._jobs.get(key)
+        if job and job.expires > clock():
             return False
         hold = self._held_off.get(key)
+        if hold is None:
+            return True
+        held_state, until = hold
         # A hold is for one state of the entry, so an invalidation lifts it.
-        return not (hold and hold[1] > clock() and hold[0] == state)
+        return until <= clock() or held_state != state
 
     def hold_off(self, key: str, state: bytes, seconds: float) -> None:
+        """Start no refresh of this key for a while, unless its state changes."""
         self._held_off.put(key, (state, clock() + seconds))
 
     def job_for(self, key: str) -> Job | None:
         return self._jobs.get(key)
 
     def reserve(self, stale: Mapping[str, bytes]) -> Job | None:
-        """A job for those keys that are due. It must be submitted or completed."""
+        """A job for those keys that are due, or None. The caller must submit or complete it."""
         with self._changed:
-            if not (keys := [key for key, state in stale.items() if self.is_due(key, state)]):
+            keys = [key for key, state in stale.items() if self.is_due(key, state)]
+            if not keys:
                 return None
             job = Job(self, keys, clock() + self._settings.max_rebuild)
             self._jobs.update(dict.fromkeys(keys, job))
             return job
 
     def complete(self, job: Job) -> None:
+        """Free the job's keys, and wake whoever waits for it."""
         with self._changed:
             for key in job.keys:
                 if self._jobs.get(key) is job:
@@ -79,12 +94,15 @@ class Scheduler:
         job.done.set()
 
     def submit(self, job: Job, name: str, work: Callable[[], object]) -> bool:
-        job.name, job.work = name, work
+        """Queue the job's work. Returns False if the queue is full or the process is exiting."""
+        job.name = name
+        job.work = work
         if captures:
             captures[-1](job)
             return True
         with self._changed:
-            # Up to as many threads again stand in for those that a hung callback holds.
+            # A hung callback keeps its thread. Allow another in its place, up to twice WORKERS in
+            # all.
             hung = sum(running.expires <= clock() for running in self._running)
             capacity = self._settings.workers + min(hung, self._settings.workers)
             load = len(self._running) + len(self._queue)
@@ -118,9 +136,11 @@ class Scheduler:
                 logger.exception("The refresh of cache key %r was cut short.", job.name)
             with self._changed:
                 self._running.remove(job)
-            del job  # or its callback's closure would live on while this thread idles
+            # Otherwise the callback's closure would stay in memory while this thread idles.
+            del job
 
     def _next_job(self) -> Job | None:
+        """Wait for a job. None means that the thread has been idle for long, and should end."""
         with self._changed:
             while not self._queue:
                 if not self._changed.wait(IDLE_EXIT) and not self._queue:

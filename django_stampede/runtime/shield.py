@@ -16,11 +16,16 @@ from django.db import connections
 from django_stampede.hooks import private
 
 T = TypeVar("T")
-_orphans: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly
+# Tasks whose callers are gone. An event loop holds its tasks only weakly, so these need a home.
+_orphans: set[asyncio.Task[Any]] = set()
 
 
 class Shield:
-    """Runs steps in a task of their own. A cancellation reaches it unless it is being protected."""
+    """Runs steps in a task of their own.
+
+    If the caller is cancelled, so is that task, unless it is inside `protecting` at the time. It
+    then goes on as an orphan.
+    """
 
     def __init__(self) -> None:
         self._protection: tuple[Callable[[], object], float] | None = None
@@ -28,7 +33,10 @@ class Shield:
 
     @contextmanager
     def protecting(self, on_orphaned: Callable[[], object], limit: float) -> Iterator[None]:
-        """An orphan is cancelled after all once `limit` seconds have passed."""
+        """For the length of this block, let the task go on if its caller is cancelled.
+
+        `on_orphaned` is called when that happens, and the task then has `limit` seconds to end.
+        """
         self._protection = on_orphaned, limit
         try:
             yield
@@ -36,42 +44,51 @@ class Shield:
             self._protection = None
 
     async def run(self, steps: Coroutine[Any, Any, T]) -> T:
-        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        """Run the steps in a new task, and return their result."""
+        loop = asyncio.get_running_loop()
+        context = contextvars.copy_context()
         task = loop.create_task(self._run(steps), context=context)
-        task.add_done_callback(lambda _: steps.close())  # in case it never started
+        # If the task is cancelled before it starts, the steps must still be closed.
+        task.add_done_callback(lambda _: steps.close())
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
             _orphans.add(task)
             task.add_done_callback(_forget)
-            await asyncio.sleep(0)  # so that it has started, and cleans up after itself
+            # Let the task start. One that is cancelled before that would skip its own clean-up.
+            await asyncio.sleep(0)
             if self._protection:
                 on_orphaned, limit = self._protection
-                self._is_orphan, timer = True, loop.call_later(limit, task.cancel)
+                self._is_orphan = True
+                timer = loop.call_later(limit, task.cancel)
                 task.add_done_callback(lambda _: timer.cancel())
                 on_orphaned()
             else:
                 task.cancel()
                 await asyncio.wait([task])
             raise
-        private.restore_context(context)  # as if the steps had run in this task
+        # Pass on the context variables that the steps set, as if they had run in this task.
+        private.restore_context(context)
         return task.result()
 
     async def _run(self, steps: Coroutine[Any, Any, T]) -> T:
         try:
             return await steps
         except (asyncio.CancelledError, GeneratorExit):
-            self._is_orphan = False  # the loop is ending, and has no thread to spare
+            # The loop may be shutting down, and then cannot run the clean-up below on a thread.
+            self._is_orphan = False
             raise
         finally:
-            if self._is_orphan:  # its request is over, so nothing else will close them
+            # The request is over, so Django will not close the connections that the build used.
+            if self._is_orphan:
                 await sync_to_async(_close_connections)()
 
 
 def _forget(task: asyncio.Task[Any]) -> None:
     _orphans.discard(task)
     if not task.cancelled():
-        task.exception()  # nobody is left to raise it to
+        # Nobody is left to raise it to. Fetching it keeps asyncio from logging it.
+        task.exception()
 
 
 def _close_connections() -> None:

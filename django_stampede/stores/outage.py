@@ -1,4 +1,19 @@
-"""The fallback stores, which a process uses for as long as Redis is away."""
+"""What a process does while it cannot reach Redis.
+
+A call that finds Redis away moves to a fallback store in this process. ON_OUTAGE says which:
+
+- "compute" uses `LeaseOnlyStore`. Callbacks run one at a time for each key, and nothing is kept.
+- "memory" uses `OutageMemory`, which keeps values for a short time.
+
+With "memory", the memory and Redis must each learn of this process's changes:
+
+1. `Outage.begin` turns the memory on, and fills it from the LOCAL tier.
+2. A change that Redis cannot take is made in the memory. Its keys and tags join the backlog, as
+   removals: by the time that Redis is back, another process may have a newer value.
+3. `OutageAwareStore` stands before Redis. It sends a key's pending removal before any command on
+   that key, and repeats each change in the memory.
+4. A thread keeps sending the backlog. Once that is empty and Redis answers, the memory is cleared.
+"""
 
 import logging
 import math
@@ -26,13 +41,13 @@ T = TypeVar("T")
 V = TypeVar("V")
 MAX_BACKLOG = 100_000
 RETRY_INTERVAL = 0.1
-# A long backlog is tried less often, as each try looks at all of it.
+# Each attempt looks at the whole backlog, so the pause grows by a second for this many items.
 CHECKED_PER_SECOND = 20_000
 StoreChange = Callable[[Store], Awaitable[T]]
 
 
 class LeaseOnlyStore(MemoryStore):
-    """For ON_OUTAGE "compute": leases, so that runs go one at a time, and nothing is stored."""
+    """For ON_OUTAGE "compute": it gives out leases, so runs take turns, and stores nothing."""
 
     def __init__(self, wakeups: Wakeups) -> None:
         super().__init__(MAX_KEYS, wakeups)
@@ -43,24 +58,31 @@ class LeaseOnlyStore(MemoryStore):
     async def release(
         self, terms: Terms, keys: Sequence[str], failure: Failure | None
     ) -> list[Ending]:
+        # With no stale value to refresh, a failure is worth keeping only if it asks to be counted.
         await super().release(terms, keys, failure if failure and failure.counts_for else None)
-        # No invalidation reaches this store, so it confirms nothing to a late follower.
+        # Invalidations never reach this store, so it cannot tell whether the result is still good.
+        # Report the lease as lost: a caller who arrived during the run then builds again.
         return [Ending(False, False)] * len(keys)
 
 
 class OutageMemory(MemoryStore):
-    """For ON_OUTAGE "memory": bounded in bytes, and in how long it keeps anything."""
+    """For ON_OUTAGE "memory": a store that is bounded in bytes, and keeps nothing for long.
+
+    Other processes' invalidations cannot reach it. So `longest`, which is OUTAGE_TTL, limits how
+    old an answer can be.
+    """
 
     def __init__(self, wakeups: Wakeups, max_bytes: int, longest: float) -> None:
         super().__init__(MAX_KEYS, wakeups)
         self._values = ExpiringMap(max_bytes, lambda key, raw: len(key) + len(raw) + ITEM_OVERHEAD)
         self._longest = longest
+        # True from the first call that falls back until Redis has caught up.
         self.is_on = False
 
     def start_with(
         self, values: Iterable[tuple[str, bytes, float]], tags: Mapping[str, bytes], age: float
     ) -> None:
-        """Take copies, each with its ttl, as if they had been stored `age` seconds ago."""
+        """Take over the LOCAL tier's values, with their ttls, as if stored `age` seconds ago."""
         with self._mutex:
             for key, raw, ttl in values:
                 self._values.put(key, *self._shortened(raw, ttl, age))
@@ -68,17 +90,23 @@ class OutageMemory(MemoryStore):
                 self._tags.put(tag, raw[:GENERATION_SIZE], math.inf)
 
     async def commit(self, terms: Terms, commits: Sequence[Commit]) -> list[Ending]:
-        # Race: the outage is over, so no invalidation reaches a caller who is still here.
+        # Race: a caller is still building on this store when the retry thread ends the outage.
+        # Invalidations no longer reach the memory, so a commit here would vouch for a result that
+        # may be old. So treat the lease as lost.
+        # Test: test_a_caller_who_stays_behind_after_the_outage_confirms_nothing
         if not self.is_on:
             return await self.release(terms, [commit.key for commit in commits], None)
-        shortened = (self._shortened(commit.raw, commit.ttl) for commit in commits)
-        pairs = zip(commits, shortened, strict=True)
-        return await super().commit(terms, [c._replace(raw=r, ttl=ttl) for c, (r, ttl) in pairs])
+        shortened = []
+        for commit in commits:
+            raw, ttl = self._shortened(commit.raw, commit.ttl)
+            shortened.append(commit._replace(raw=raw, ttl=ttl))
+        return await super().commit(terms, shortened)
 
     async def release(
         self, terms: Terms, keys: Sequence[str], failure: Failure | None
     ) -> list[Ending]:
         endings = await super().release(terms, keys, failure)
+        # After the outage no invalidation reaches this store, so it cannot vouch for the lease.
         return endings if self.is_on else [Ending(False, False)] * len(keys)
 
     async def write(
@@ -93,13 +121,20 @@ class OutageMemory(MemoryStore):
         return written
 
     def _shortened(self, raw: bytes, ttl: float, age: float = 0) -> tuple[bytes, float]:
-        """Fresh for the limit at most, and then for its own stale window, up to the limit again."""
-        entry, now = Entry(raw), time.time()
-        fresh_for, limit = min(entry.fresh_until - now, ttl), self._longest - age
+        """An entry's bytes and ttl, cut to what may be kept during an outage.
+
+        It stays fresh for OUTAGE_TTL at most, less its `age`. An entry that has a stale window
+        keeps that afterwards, again for OUTAGE_TTL at most.
+        """
+        entry = Entry(raw)
+        now = time.time()
+        fresh_for = min(entry.fresh_until - now, ttl)
+        limit = self._longest - age
         stale_for = min(ttl - fresh_for, self._longest) if fresh_for < ttl else 0
         if fresh_for <= limit:
             return raw, min(ttl, max(fresh_for, -age) + stale_for if fresh_for > 0 else limit)
-        if stale_for > 0.1:  # less is only the time that it took to store it
+        # A shorter window is not a real one: it is only the time that storing the entry took.
+        if stale_for > 0.1:
             return entry.fresh_only_until(now + limit).raw, limit + stale_for
         return raw, limit
 
@@ -116,7 +151,10 @@ def _removals(keys: Iterable[str], tags: Iterable[str] = ()) -> list[Removal]:
 
 
 class Outage(RetrySet[Removal]):
-    """One process's state from when a call first falls back until Redis has caught up."""
+    """One cache's backlog of removals, and the switch that turns its memory on and off.
+
+    An outage lasts from the first call that falls back until Redis has taken the whole backlog.
+    """
 
     def __init__(self, server: Any, memory: OutageMemory) -> None:
         super().__init__("backlog")
@@ -125,12 +163,15 @@ class Outage(RetrySet[Removal]):
         self._sending_all = threading.Lock()
 
     def check(self, keys: Iterable[str], tags: Iterable[str]) -> None:
+        """Raise at once if the server of any of these keys or tags is known to be down."""
         self._server.check([*keys, *map(self._server.tag_key, tags)])
 
     def begin(self, keys: Iterable[str] = (), tags: Iterable[str] = ()) -> None:
+        """Turn the memory on, if it is off, and add these keys and tags to the backlog."""
         removals = _removals(keys, tags)
         with self._lock:
-            if len(self.backlog) + sum(r not in self.backlog for r in removals) > MAX_BACKLOG:
+            new = sum(removal not in self.backlog for removal in removals)
+            if len(self.backlog) + new > MAX_BACKLOG:
                 raise exceptions.ConnectionError(
                     f"Redis is away, and {MAX_BACKLOG:,} invalidations are already waiting for it."
                 )
@@ -143,18 +184,27 @@ class Outage(RetrySet[Removal]):
             self._add(removals)
 
     def apply(self, change: Callable[[Store], Any]) -> None:
-        # Race: the memory is being filled with a copy of what this change removes.
+        """Make a change in the memory too, if that is on."""
+        # Race: one caller is filling the memory from the LOCAL tier, in `begin`, while another
+        # deletes a key. The delete would find the memory still off, and the old copy would then be
+        # served. So wait for the filling to end.
+        # Test: test_a_delete_waits_for_the_memory_to_be_filled
         with self._lock:
             if self.memory.is_on:
                 drive(change(self.memory))
 
     async def catch_up(self, server: Store, keys: Iterable[str], tags: Iterable[str] = ()) -> None:
-        """Before a command. Only the removals that concern it must get through."""
+        """Send the backlog before a command on these keys and tags.
+
+        If their own removals cannot be sent, this raises, as the command would see or keep an old
+        value. The rest of the backlog may be for a shard that is still down, and can wait.
+        """
         if not server.has_outage:
             await self._send_all(server)
         await self._send(server, _removals(keys, tags))
 
     async def _send_all(self, server: Store) -> None:
+        """Send all that can arrive, and raise no Redis error. One caller at a time does this."""
         if self._sending_all.acquire(blocking=False):
             try:
                 with suppress(*ERRORS):
@@ -163,8 +213,12 @@ class Outage(RetrySet[Removal]):
                 self._sending_all.release()
 
     def _can_arrive(self, removal: Removal) -> bool:
+        """Whether the removal's server is up, as far as this process knows."""
         with suppress(*ERRORS):
-            self.check(*(([], [removal.name]) if removal.is_tag else ([removal.name], [])))
+            if removal.is_tag:
+                self.check(keys=[], tags=[removal.name])
+            else:
+                self.check(keys=[removal.name], tags=[])
             return True
         return False
 
@@ -195,26 +249,32 @@ class Outage(RetrySet[Removal]):
         drive(self.memory.clear())
 
     def flush(self) -> None:
+        """Make a last attempt, as the process exits."""
         drive(self._send_all(self._server))
         if self.backlog:
             logger.error("%d invalidations never reached Redis.", len(self.backlog))
 
 
 class OutageAwareStore:
-    """A Redis store that sends the backlog first, and repeats each change in the memory."""
+    """A Redis store that sends the backlog first, and repeats each change in the memory.
+
+    Methods that neither read nor change a value or a tag go straight to the Redis store. Each of
+    the others tests for a backlog itself, so that an ordinary hit pays for no extra call.
+    """
 
     def __init__(self, server: Store, outage: Outage) -> None:
-        self._server, self._outage = server, outage
+        self._server = server
+        self._outage = outage
         self.check = server.check
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._server, name)
 
     async def together(self, main: Step[T], /, *others: Step[object]) -> T:
-        def mirrored(step: Step[V]) -> Step[V]:
+        def outage_aware(step: Step[V]) -> Step[V]:
             return lambda server: step(OutageAwareStore(server, self._outage))
 
-        return await self._server.together(mirrored(main), *map(mirrored, others))
+        return await self._server.together(outage_aware(main), *map(outage_aware, others))
 
     async def get(self, key: str, source: store.Source) -> bytes | None:
         if self._outage.backlog:
@@ -251,7 +311,10 @@ class OutageAwareStore:
     async def settle_tags(
         self, tags: Mapping[str, bytes], pinned: Iterable[str], ttl: float
     ) -> list[bytes | None]:
-        # Race: it travels beside a commit, so it would overtake the removals that go before that.
+        # Race: a build checks its tags in the same round trip as its commit, while another caller's
+        # invalidation of them is still in the backlog. The commit sends the backlog first, but this
+        # check would overtake that, and find the old generations. So it waits too.
+        # Test: test_who_came_after_an_invalidation_does_not_take_its_result
         if self._outage.backlog:
             await self._outage.catch_up(self._server, (), tags)
         return await self._server.settle_tags(tags, pinned, ttl)
@@ -283,10 +346,12 @@ class OutageAwareStore:
         await self._change(lambda s: s.invalidate_tags_starting_with(prefixes, soft))
 
     def forget(self, keys: Iterable[str]) -> None:
-        self._server.forget(listed := list(keys))
+        listed = list(keys)
+        self._server.forget(listed)
         self._outage.apply(_removing(listed))
 
     async def _write(self, keys: Collection[str], change: StoreChange[T]) -> T:
+        """Write to Redis, and drop the memory's own values for these keys."""
         return await self._change(change, keys, _removing(keys))
 
     async def _change(
@@ -295,13 +360,20 @@ class OutageAwareStore:
         keys: Iterable[str] = (),
         in_memory: StoreChange[object] | None = None,
     ) -> T:
+        """Make a change in Redis and, whether that works or not, in the memory.
+
+        `in_memory` is what to do to the memory, if that is not the change itself.
+        """
         try:
-            if self._outage.backlog:  # or a removal from earlier would undo this write
+            # Send earlier removals first, or they would arrive later and undo this write.
+            if self._outage.backlog:
                 await self._outage.catch_up(self._server, keys)
             return await change(self._server)
         except Exception as error:
             if self._server.is_unavailable(error):
-                self._outage.begin()  # now, or local copies would later bring the old value back
+                # Turn the memory on now, so that it gets this change. If it came on later, it would
+                # start from LOCAL copies that are older than the change.
+                self._outage.begin()
             raise
         finally:
             self._outage.apply(in_memory or change)

@@ -1,4 +1,4 @@
-"""The PermitStore protocol in this process's memory. It mirrors permits.lua."""
+"""What the memory store keeps for the whole cache: permits, the ledger and the statistics."""
 
 import os
 import threading
@@ -12,13 +12,16 @@ from django_stampede.runtime.primitives import BoundedDict, Wakeups, clock
 
 
 class MemoryPermits:
-    """The holders, and the queue by rank and arrival."""
+    """The permits of MAX_CONCURRENT_REBUILDS. It follows `redis/lua/permits.lua`."""
 
     def __init__(self, wakeups: Wakeups) -> None:
         self.wakeups = wakeups
         self._mutex = threading.RLock()
-        self._holders: dict[str, float] = {}  # by when each lapses
+        # When each holder's permit lapses, by token.
+        self._holders: dict[str, float] = {}
+        # Each waiter's rank and time of arrival, by token. The lowest pair is served first.
         self._queue: dict[str, tuple[int, float]] = {}
+        # Tokens that were returned lately, so that a late renewal does not bring one back.
         self._returned: BoundedDict[bool] = BoundedDict()
 
     def permit_key(self) -> str:
@@ -45,20 +48,27 @@ class MemoryPermits:
             self._holders.update((permit.token, clock() + permit.lease) for permit in held)
 
     def _grant(self, terms: PermitTerms) -> None:
+        """Drop the permits that have lapsed, and give the free ones to the first in the queue."""
         now = clock()
         self._holders = {token: lapses for token, lapses in self._holders.items() if lapses > now}
         while self._queue and len(self._holders) < terms.limit:
-            del self._queue[token := min(self._queue, key=self._queue.__getitem__)]
+            token = min(self._queue, key=self._queue.__getitem__)
+            del self._queue[token]
             self._holders[token] = now + terms.lease
             self.wakeups.wake([token])
 
 
 class MemoryLedger:
-    """Asking it costs no round trip, so it keeps no clock to be read in its place."""
+    """When each table was last written. It follows `redis/lua/ledger.lua`.
+
+    On Redis, a hit reads a small clock key to learn whether it must ask the ledger. Asking this one
+    costs no round trip, so it keeps no clock.
+    """
 
     def __init__(self) -> None:
         self._position = Position(os.urandom(8).hex().encode())
-        self._written: dict[str, int] = {}  # in the order of their stamps
+        # The stamp of each table's last write. The dict is kept in the order of the stamps.
+        self._written: dict[str, int] = {}
         self._ledger_lock = threading.Lock()
 
     async def sync_ledger(
@@ -71,7 +81,9 @@ class MemoryLedger:
             for table in written:
                 self._written.pop(table, None)
                 self._written[table] = stamp
-            since, news = known.stamp if known.epoch == epoch else 0, {}
+            # A caller who knows another epoch knows nothing of this ledger, and gets all of it.
+            since = known.stamp if known.epoch == epoch else 0
+            news = {}
             for table, at in reversed(self._written.items()):
                 if at <= since:
                     break
@@ -80,7 +92,7 @@ class MemoryLedger:
 
 
 class MemoryCounts:
-    """Only this process can read them."""
+    """The statistics. Only this process can read them, so `cache_stats` in a shell sees none."""
 
     def __init__(self) -> None:
         self._sheets: dict[Sheet, dict[str, int]] = {}

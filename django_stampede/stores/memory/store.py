@@ -1,4 +1,8 @@
-"""The Store protocol in this process's memory. Each method mirrors the script of its name."""
+"""The store protocols on plain dicts.
+
+Each method does what the Lua script of the same name does in `redis/lua/`, under one lock in place
+of Redis' single thread. `core/store.py` says what each method promises.
+"""
 
 import math
 import time
@@ -31,11 +35,16 @@ V = TypeVar("V")
 
 
 class ExpiringMap(Generic[V]):
-    """An LRU map with expiry by `time.time()`, so that freezegun moves it."""
+    """A map that drops the least recently used items once their total weight is over `limit`.
+
+    Items expire by `time.time()`, so that a test can move time with freezegun.
+    """
 
     def __init__(self, limit: float, weigh: Callable[[str, V], int] = lambda *_: 1) -> None:
         self.items: OrderedDict[str, tuple[V, float]] = OrderedDict()
-        self._limit, self._weigh, self._weight = limit, weigh, 0
+        self._limit = limit
+        self._weigh = weigh
+        self._weight = 0
 
     def pop(self, key: str) -> None:
         if item := self.items.pop(key, None):
@@ -46,9 +55,12 @@ class ExpiringMap(Generic[V]):
         self._weight = 0
 
     def left(self, key: str) -> float | None:
+        """The seconds until the key expires, or None if there is no such key."""
         if key not in self.items:
             return None
-        if (left := self.items[key][1] - time.time()) <= 0:
+        _, expires_at = self.items[key]
+        left = expires_at - time.time()
+        if left <= 0:
             self.pop(key)
             return None
         return left
@@ -60,7 +72,7 @@ class ExpiringMap(Generic[V]):
         return self.items[key][0]
 
     def put(self, key: str, value: V, ttl: float) -> bool:
-        """False where a ttl of 0 found nothing to remove."""
+        """Store the value, or remove the key if `ttl` is 0. False if that removed nothing."""
         existed = self.left(key) is not None
         self.pop(key)
         if ttl > 0:
@@ -73,9 +85,12 @@ class ExpiringMap(Generic[V]):
 
 @dataclass
 class _LeaseRecord:
+    """Who holds a key's lease or, once it was released after a failure, what went wrong."""
+
     owner: str | None = None
-    # A holder's lease runs on the deadline clock. A backoff runs on the one that tests move.
+    # When the holder's lease lapses, by `clock()`, which tests do not stop.
     lapses: float = 0.0
+    # When the pause after a failure ends, by `time.time()`, which tests can move.
     retry_at: float = 0.0
     failure: Failure | None = None
     failures: int = 0
@@ -84,8 +99,19 @@ class _LeaseRecord:
         return max(0.0, self.lapses - clock()) if self.owner else 0.0
 
 
+def _meets(condition: store.Condition, old: bytes | None) -> bool:
+    """Whether a write with this condition applies to a key that holds `old`."""
+    if isinstance(condition, bytes):
+        return fingerprint_of(old) == condition
+    return condition in ("always", "absent" if old is None else "present")
+
+
 class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
-    """It serves one process, whose callers share runs through flights, so it has no hand-offs."""
+    """A whole store for one process.
+
+    It keeps no hand-offs. Those pass a result between processes, and the callers of one process
+    already share a run through their flight.
+    """
 
     has_outage = False
     last_change = None
@@ -96,7 +122,8 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         MemoryCounts.__init__(self)
         self._values: ExpiringMap[bytes] = ExpiringMap(max_entries)
         self._leases: ExpiringMap[_LeaseRecord] = ExpiringMap(max_entries)
-        # A missing generation is safe, so these need no expiry of their own: the bound will do.
+        # Losing a tag's generation only makes its entries miss. So these need a bound, but no
+        # expiry.
         self._tags: ExpiringMap[bytes] = ExpiringMap(max_entries * 4)
         self._invalidated: ExpiringMap[Invalidated] = ExpiringMap(max(max_entries, 10_000))
         self._locks: ExpiringMap[bytes] = ExpiringMap(max(max_entries, 100_000))
@@ -130,7 +157,8 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
             ]
 
     def _map_of(self, key: str) -> ExpiringMap[bytes]:
-        # Locks share the values' names, as in Redis, but are not evicted with them.
+        """The map that has this key. Locks and values share their names, as they do in Redis."""
+        # Locks have a map of their own, so that a full cache never evicts one.
         return self._locks if self._locks.left(key) else self._values
 
     async def get(self, key: str, source: store.Source) -> bytes | None:
@@ -161,9 +189,11 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
     ) -> list[Claim]:
         with self._mutex:
             claims = {
-                k: self._claim(terms, k, s.fingerprint, obey, overrule) for k, s in seen.items()
+                key: self._claim(terms, key, known.fingerprint, obey, overrule)
+                for key, known in seen.items()
             }
             won = [key for key, claim in claims.items() if claim.verdict is Verdict.WON]
+            # The caller ends up with both the leases and a permit, or with neither.
             if terms.permit and not won:
                 await self.return_permit(terms.permit)
             elif terms.permit and (ask_again := await self.ask_for_permit(terms.permit)):
@@ -171,23 +201,28 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
                 won = []
             for key in won:
                 lease = self._leases.get(key) or _LeaseRecord()
-                lease.owner, lease.lapses = terms.token, clock() + terms.lease
+                lease.owner = terms.token
+                lease.lapses = clock() + terms.lease
                 self._leases.put(key, lease, math.inf)
             return list(claims.values())
 
     def _claim(
         self, terms: Terms, key: str, fingerprint: bytes, obey: store.Obey, overrule: bytes
     ) -> Claim:
+        """The answer to a claim on one key. It does not take the lease yet."""
         if fingerprint_of(self._values.get(key)) != fingerprint:
             return Claim(Verdict.CHANGED)
         lease = self._leases.get(key) or _LeaseRecord()
-        if (left := lease.held_for()) and lease.owner != terms.token:
-            return Claim(Verdict.HELD, left, lease.failures)
-        failure, left = lease.failure, lease.retry_at - time.time()
+        held_for = lease.held_for()
+        if held_for and lease.owner != terms.token:
+            return Claim(Verdict.HELD, held_for, lease.failures)
+        failure = lease.failure
+        left = lease.retry_at - time.time()
         applies = obey == "backoff" or (obey == "error_ttl" and failure and failure.error_ttl)
         if failure and applies and not lease.owner and left > 0 and failure.basis != overrule:
             return Claim(Verdict.BLOCKED, left, lease.failures, failure.error, failure.basis)
-        # A test's clock may jump, so the old value may expire at any moment.
+        # Report that the old value has no time left: a test may move the clock past it at any
+        # moment.
         return Claim(Verdict.WON, 0.0, lease.failures)
 
     def _owned(self, key: str, token: str) -> _LeaseRecord | None:
@@ -216,6 +251,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         if not self._owned(commit.key, token):
             return False
         self._end_lease(commit.key)
+        # Write only over the value that the build set out to replace, or where that has gone.
         if fingerprint_of(self._values.get(commit.key)) not in (commit.replaces, b""):
             return False
         self._values.put(commit.key, commit.raw, commit.ttl)
@@ -236,9 +272,11 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         return [Ending(lease is not None, False) for lease in leases]
 
     def _record(self, key: str, failure: Failure, failures: int) -> None:
+        """Remember a failure for its `error_ttl` or, if it has none, for a backoff that doubles."""
         pause = kept = failure.error_ttl
         if not pause:
             pause = min(store.FIRST_BACKOFF * 2 ** min(failures - 1, 20), store.LONGEST_BACKOFF)
+            # A backoff matters only while there is a stale value to refresh.
             kept = min(pause + store.FAILURE_MEMORY, self._values.left(key) or 0)
             kept = max(kept, failure.counts_for)
         record = _LeaseRecord(retry_at=time.time() + pause, failure=failure, failures=failures)
@@ -250,15 +288,11 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         written = 0
         with self._mutex:
             for key, value in values.items():
-                holder = self._map_of(key)
-                old = holder.get(key)
-                state = "absent" if old is None else "present"
-                if (
-                    fingerprint_of(old) == condition
-                    if isinstance(condition, bytes)
-                    else condition in ("always", state)
-                ):
-                    written += holder.put(key, value, holder.left(key) or 0 if ttl is None else ttl)
+                items = self._map_of(key)
+                old = items.get(key)
+                if _meets(condition, old):
+                    kept_for = (items.left(key) or 0) if ttl is None else ttl
+                    written += items.put(key, value, kept_for)
                     self._end_lease(key)
         return written
 
@@ -281,7 +315,8 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
 
     async def increment(self, key: str, delta: int, create: bool) -> int | None:
         with self._mutex:
-            if (raw := self._values.get(key)) is None and not create:
+            raw = self._values.get(key)
+            if raw is None and not create:
                 return None
             try:
                 total = int(raw or 0) + delta
@@ -294,8 +329,9 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
 
     async def expire(self, key: str, ttl: float) -> bool:
         with self._mutex:
-            holder = self._map_of(key)
-            return (raw := holder.get(key)) is not None and holder.put(key, raw, ttl)
+            items = self._map_of(key)
+            raw = items.get(key)
+            return raw is not None and items.put(key, raw, ttl)
 
     async def pin_tags(self, tags: Sequence[str], ttl: float) -> list[bytes]:
         with self._mutex:
@@ -322,6 +358,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
                 self._replace_generation(tag, soft)
 
     def _replace_generation(self, tag: str, soft: bool) -> None:
+        """A soft invalidation renews the soft half of the generation. A hard one removes it all."""
         if generation := self._tags.get(tag):
             self._tags.put(tag, generation[HARD] + new_generation()[SOFT], math.inf if soft else 0)
 
@@ -335,9 +372,10 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
 
     async def unlock(self, key: str, token: bytes | None) -> bool:
         with self._mutex:
-            if (holder := self._locks.get(key)) is None or token not in (None, holder):
+            owner = self._locks.get(key)
+            if owner is None or token not in (None, owner):
                 return False
-            self._locks.put(key, holder, 0)
+            self._locks.pop(key)
         self.wakeups.wake([key])
         return True
 

@@ -1,10 +1,17 @@
-"""Replies that say something about the server's set-up."""
+"""What a Redis error means: an outage, a passing refusal, or a mistake in the set-up.
+
+Outages and refusals are the server's condition, and ON_OUTAGE decides what a call does about them.
+A mistake in the set-up would never go away, so it is raised with an explanation.
+"""
 
 from django.core.exceptions import ImproperlyConfigured
 from redis import exceptions
 
+# All that talking to Redis can raise.
 ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
+# The replies of a server that is up but cannot take a write now. Inside a script's error they come
+# as text only.
 _REFUSALS = ("OOM ", "MISCONF ", "NOREPLICAS ", "BUSY ", "READONLY ", "TRYAGAIN ", "MASTERDOWN ")
 _REFUSAL_TYPES = (
     exceptions.OutOfMemoryError,
@@ -13,6 +20,7 @@ _REFUSAL_TYPES = (
     exceptions.ClusterError,  # "TTL exhausted", while a slot is between two nodes
     exceptions.MaxConnectionsError,
 )
+# How servers of different versions word an ACL's refusal inside a script.
 _DENIALS = ("ACL failure in script", "The user executing the script", "NOPERM")
 
 
@@ -21,9 +29,11 @@ class UnsupportedServer(ImproperlyConfigured, exceptions.ResponseError):
 
 
 def is_outage(error: BaseException) -> bool:
+    """Whether the server cannot be reached. A wrong password or our own full pool is no outage."""
     if isinstance(error, exceptions.RedisClusterException):
         cause = error.__cause__
-        # Older clients close a connection under another thread as they look for the nodes.
+        # Older redis-py closes connections that other threads are using while it looks for the
+        # nodes. Those threads then fail with one of these.
         raced = isinstance(cause, AttributeError | OSError | ValueError)
         return cause is None or raced or is_outage(cause)
     return isinstance(
@@ -40,7 +50,8 @@ def is_outage(error: BaseException) -> bool:
 def is_refusal(error: BaseException) -> bool:
     """The server is up, but cannot take this command now."""
     if isinstance(error, exceptions.MaxConnectionsError):
-        return False  # our own pool is full; computing instead would only add to the load
+        # Our own pool is full. Falling back to computing would only add to the load.
+        return False
     return isinstance(error, _REFUSAL_TYPES) or (
         isinstance(error, exceptions.ResponseError)
         and any(word in str(error) for word in _REFUSALS)
@@ -48,19 +59,21 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def is_cross_slot(error: object) -> bool:
+    """Whether the command was refused because its keys are in several Cluster slots."""
     return isinstance(error, exceptions.ClusterCrossSlotError) or (
         isinstance(error, exceptions.ResponseError) and "CROSSSLOT" in str(error)
     )
 
 
 def is_migrating(error: object) -> bool:
+    """Whether the command was refused because its slot is moving between two Cluster nodes."""
     return isinstance(error, exceptions.TryAgainError | exceptions.ClusterError) and not is_outage(
         error
     )
 
 
 def explained(error: exceptions.RedisError) -> exceptions.RedisError:
-    """A script's error, with its cause if that lies in the set-up."""
+    """An `UnsupportedServer` that names the cause if the set-up is at fault, or else the error."""
     text = str(error)
     if isinstance(error, exceptions.NoPermissionError) or any(word in text for word in _DENIALS):
         cause = (
@@ -77,7 +90,8 @@ def explained(error: exceptions.RedisError) -> exceptions.RedisError:
             "A key and its lease must share a Cluster slot. Look for stray braces in KEY_PREFIX, "
             "or a hashing policy of the server's own."
         )
-        text = "CROSSSLOT"  # which redis-py may have cut off, and `is_cross_slot` looks for
+        # redis-py may have cut this word off, and `is_cross_slot` looks for it.
+        text = "CROSSSLOT"
     else:
         return error
     return UnsupportedServer(f"Redis refused a script ({text[:200]}). {cause}")

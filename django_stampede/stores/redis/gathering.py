@@ -1,4 +1,10 @@
-"""Running several steps side by side, so that their commands share round trips."""
+"""Running several store calls side by side, so that their commands share round trips.
+
+A miss claims a lease, pins its tags and reads the ledger. Each of these is written as an ordinary
+coroutine that awaits its replies. `run_together` runs each until it wants to send a command, sends
+all those commands as one pipeline, and resumes each with its reply. That needs no event loop, so it
+serves sync callers too.
+"""
 
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from dataclasses import dataclass
@@ -14,7 +20,7 @@ RunningStep = Coroutine[Any, Any, Any]
 
 @dataclass(slots=True)
 class _Request:
-    """A step waits for this command's reply."""
+    """A command that a step wants sent. Awaiting it hands control back to `run_together`."""
 
     node: Node
     key: str
@@ -29,7 +35,10 @@ class _Request:
 
 
 class GatheringTransport(Transport):
-    """Hands each command to `run_together`. Only those that are safe to repeat may take it."""
+    """Sends nothing itself, and hands each command to `run_together`.
+
+    A pipeline may be sent again as a whole, so every command must be safe to repeat.
+    """
 
     async def send(self, node: Node, key: str, command: RedisCommand, resend: bool = True) -> Any:
         assert resend
@@ -39,29 +48,31 @@ class GatheringTransport(Transport):
         raise NotImplementedError
 
 
-async def run_together(transport: Transport, all_steps: Sequence[RunningStep]) -> list[Any]:
-    """Each one's result. They are all run to their end before the first one's error is raised."""
-    outcomes: dict[RunningStep, Any] = dict.fromkeys(all_steps)
+async def run_together(transport: Transport, running: Sequence[RunningStep]) -> list[Any]:
+    """Run the steps, and return their results. If any fails, the others still run to the end."""
+    outcomes: dict[RunningStep, Any] = dict.fromkeys(running)
+    # What to resume each unfinished step with. None starts it.
     replies = dict(outcomes)
     try:
         while replies:
             by_node: dict[Node, dict[RunningStep, _Request]] = {}
-            for steps, reply in replies.items():
+            for step, reply in replies.items():
+                resume = step.throw if isinstance(reply, Exception) else step.send
                 try:
-                    request = (steps.throw if isinstance(reply, Exception) else steps.send)(reply)
+                    request = resume(reply)
                 except StopIteration as finished:
-                    outcomes[steps] = finished.value
+                    outcomes[step] = finished.value
                 except Exception as error:
-                    outcomes[steps] = error
+                    outcomes[step] = error
                 else:
-                    by_node.setdefault(request.node, {})[steps] = request
+                    by_node.setdefault(request.node, {})[step] = request
             replies = {}
             for requests in by_node.values():
                 answers = await _send(transport, list(requests.values()))
                 replies.update(zip(requests, answers, strict=True))
     finally:
-        for steps in all_steps:
-            steps.close()
+        for step in running:
+            step.close()
     for outcome in outcomes.values():
         if isinstance(outcome, Exception):
             raise outcome
@@ -69,8 +80,9 @@ async def run_together(transport: Transport, all_steps: Sequence[RunningStep]) -
 
 
 async def _send(transport: Transport, requests: list[_Request]) -> list[Any]:
-    """For each request to one node, its reply or its error."""
-    node, key = requests[0].node, requests[0].key
+    """Send requests to one node in one round trip. Returns each one's reply, or its error."""
+    node = requests[0].node
+    key = requests[0].key
     try:
         if len(requests) == 1:
             return [await transport.send(node, key, requests[0].command)]
@@ -83,7 +95,8 @@ async def _send(transport: Transport, requests: list[_Request]) -> list[Any]:
         if type(request.command) is Pipeline:
             replies.append([next(flat) for _ in request.commands])
         else:
-            replies.append(reply := next(flat))
+            reply = next(flat)
+            replies.append(reply)
             if isinstance(reply, Exception):
                 node.failed(request.key, reply)
     return replies

@@ -1,4 +1,9 @@
-"""The LeaseStore and PermitStore protocols on Redis. A permit travels with a claim or a commit."""
+"""Leases and permits on Redis.
+
+A lease is the right to build one key, and a permit is the right to run a callback at all under
+MAX_CONCURRENT_REBUILDS. A permit is asked for in the same round trip as the claim, and returned in
+the same one as the commit, so the cap costs a miss no extra trip.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,13 +24,14 @@ from django_stampede.stores.redis import scripts
 from django_stampede.stores.redis.scripts import Script
 from django_stampede.stores.redis.sender import ROUNDING, ScriptCall, Sender, seconds_left, to_ms
 
-# Two clocks may run this far apart in speed. Ages are rounded to the safe side by as much.
+# How far this machine's clock and the server's may differ in speed. A hand-off compares an age
+# measured here with one measured there, so each is moved this much to the safe side.
 DRIFT = 0.001
 Arguments = Sequence[object]
 
 
 class RedisPermits(Sender):
-    """One queue for the whole cache, in one slot."""
+    """The permits. The whole cache has one queue, whose keys share a Cluster slot."""
 
     async def ask_for_permit(self, permit: PermitTerms) -> float:
         left: int = await self._run(*self._permit_call("ask", permit))
@@ -41,8 +47,11 @@ class RedisPermits(Sender):
         return f"{self._names.helpers}{{permits}}"
 
     def _permit_call(self, action: str, *permits: PermitTerms) -> ScriptCall:
-        first, key = permits[0], self.permit_key()
+        """A call of `permits.lua`. The action is "ask", "return" or "renew"."""
+        first = permits[0]
+        key = self.permit_key()
         keys = key, f"{key}:holders", f"{key}:queue", f"{key}:known"
+        # If this process has had permits and the server knows of none, the server has lost them.
         pause = to_ms(store.PAUSE_AFTER_LOSS if first.expects_others or action == "renew" else 0)
         head = self._names.channel, action, first.limit, to_ms(first.lease), pause
         return (
@@ -53,7 +62,7 @@ class RedisPermits(Sender):
 
 
 class RedisLeases(RedisPermits):
-    """Each key has a lease and a hand-off beside it, in its own slot."""
+    """The leases. Each key has its lease and its hand-off beside it, in its own Cluster slot."""
 
     @property
     def has_outage(self) -> bool:
@@ -65,7 +74,7 @@ class RedisLeases(RedisPermits):
     def local_copies(
         self,
     ) -> Iterator[tuple[list[tuple[str, bytes, float]], dict[str, bytes], float]]:
-        """For each local tier: its values with their ttls, its tags, and their age."""
+        """For each LOCAL tier: its values with their ttls, its tags, and how old these may be."""
         prefix = self._names.tag("")
         for tier in self._servers.tiers.values():
             copies, age = tier.last_known()
@@ -91,9 +100,11 @@ class RedisLeases(RedisPermits):
         )
         claims = [_claim(*answer) for answer in answers]
         won = [key for key, claim in zip(seen, claims, strict=True) if claim.verdict is Verdict.WON]
+        # The caller ends up with both the leases and a permit, or with neither.
         if terms.permit and not won:
             await self.return_permit(terms.permit)
-        elif ask_again:  # nobody holds a lease while queued
+        elif ask_again:
+            # No permit yet. Give the leases back, or a caller who has one could wait for them.
             await self._run_lease_script(
                 scripts.RELEASE, (terms.token, "queued"), [(key, ()) for key in won]
             )
@@ -129,8 +140,13 @@ class RedisLeases(RedisPermits):
         return [Ending(bool(held), bool(waited)) for held, waited in answers]
 
     async def revoke(self, keys: Sequence[str]) -> None:
+        """Revoke by naming only the leases, which works while their slot migrates.
+
+        `RedisValues.revoke` is the usual way, and falls back to this one.
+        """
         for group in self._groups(keys):
-            leases, node = list(map(self._names.lease, group)), self._topology.primary(group[0])
+            leases = list(map(self._names.lease, group))
+            node = self._topology.primary(group[0])
             await self._run(scripts.REVOKE, leases, (self._names.channel, *group), node)
 
     async def _run_lease_script(
@@ -141,16 +157,23 @@ class RedisLeases(RedisPermits):
         action: str = "",
         permit: PermitTerms | None = None,
     ) -> tuple[list[Any], int]:
-        """Each item's answer, and the permit's, from one round trip per server."""
-        places: dict[str, list[int]] = {}  # two leases of one process may be on one key
+        """Run a lease script on the items' keys, in one round trip for each server.
+
+        `head` has the arguments that all keys share, and each item those of its key. With a permit,
+        `action` is done to it in the same round trip. Returns the answers in the items' order, and
+        the permit script's reply.
+        """
+        # Items are tracked by position, as a process may renew two leases on the same key.
+        places: dict[str, list[int]] = {}
         for place, (key, _) in enumerate(items):
             places.setdefault(key, []).append(place)
         by_slot = await self._probed_groups(places)
         groups = [[place for key in group for place in places[key]] for group in by_slot]
+        names_of = self._names.with_lease_and_handoff
         calls: list[ScriptCall] = [
             (
                 script,
-                [name for place in group for name in self._with_helpers(items[place][0])],
+                [name for place in group for name in names_of(items[place][0])],
                 (self._names.channel, *head, *(arg for place in group for arg in items[place][1])),
             )
             for group in groups
@@ -165,12 +188,9 @@ class RedisLeases(RedisPermits):
         answers = {place: answer for each in pairs for place, answer in each}
         return [answers[place] for place in range(len(items))], for_permit
 
-    def _with_helpers(self, key: str) -> tuple[str, str, str]:
-        lease, helpers = self._names.lease(key), self._names.helpers
-        return key, lease, f"{helpers}handoff:{lease.removeprefix(f'{helpers}lease:')}"
-
 
 def _claim(verdict: int, left: int, failures: int, text: bytes = b"", basis: bytes = b"") -> Claim:
+    """One key's answer from `claim.lua`. `text` is a handed-off value, or a failure's message."""
     if verdict == Verdict.HANDED:
         return Claim(Verdict.HANDED, left / 1000 * (1 + DRIFT) + ROUNDING, raw=text)
     error = text.decode(errors="replace")

@@ -1,4 +1,9 @@
-"""Telling a server in trouble from a mistake in the call or the settings."""
+"""One Redis address: a bound on the commands that are under way, and a memory of its outage.
+
+A server that hangs would cost every caller a socket timeout. So the first failure opens the node's
+breaker. Callers who check the breaker then fail at once, until a thread finds that the server
+answers again.
+"""
 
 import logging
 import math
@@ -22,23 +27,26 @@ REFUSAL_LOG_INTERVAL = 60.0
 
 
 class Breaker:
-    """Remembers that a server is down, and probes it from a thread so that no caller has to."""
+    """A circuit breaker. While the server is down it is open, and a thread looks for its return."""
 
     def __init__(self, name: str, emit: Emitter, down: set["Breaker"]) -> None:
         self.error: BaseException | None = None
         self.opened_at = -math.inf
         self._name = name
         self._emit = emit
-        self._down = down  # the cache's open breakers
+        # The open breakers of the whole cache. While it is empty, a hit need check none of them.
+        self._down = down
         self._lock = threading.Lock()
         self._probing = False
         self._refusal_logged = -math.inf
 
     def check(self, since: float = -math.inf) -> None:
+        """Raise if the server is known to be down, unless it went down before `since`."""
         if (error := self.error) is not None and self.opened_at >= since:
             raise exceptions.ConnectionError(f"Redis at {self._name} is down: {error}")
 
     def record(self, error: BaseException, probe: Callable[[], object]) -> None:
+        """Take note of a command's error. `probe` sends a harmless command to the same server."""
         if is_outage(error):
             self._open(error, probe)
         elif is_refusal(error) and clock() > self._refusal_logged + REFUSAL_LOG_INTERVAL:
@@ -52,15 +60,18 @@ class Breaker:
             if not self._probing:
                 try:
                     start_thread("probe", lambda: self._probe(probe))
-                except RuntimeError:  # at exit; with nothing to close it, it must stay closed
+                except RuntimeError:
+                    # No thread can start at exit. Nothing would close the breaker, so leave it.
                     return
                 self._probing = True
-            self.error, self.opened_at = error, clock()
+            self.error = error
+            self.opened_at = clock()
             self._down.add(self)
         logger.error("Redis at %s is down: %s", self._name, error)
         self._emit("outage", None, error=error)
 
     def close(self, *, recovered: bool = True) -> None:
+        """End the outage. Without `recovered`, the cache is being discarded, so nobody is told."""
         with self._lock:
             if self.error is None:
                 return
@@ -72,6 +83,7 @@ class Breaker:
             self._emit("recovered", None, lasted)
 
     def _probe(self, probe: Callable[[], object]) -> None:
+        """Ask the server until it answers. Any answer ends the outage, even an error."""
         while True:
             time.sleep(RECOVERY_CHECK_INTERVAL)
             with self._lock:
@@ -97,6 +109,7 @@ class ConnectionLimits(NamedTuple):
 async def queue_for(
     turns: FairSemaphore, wait: Wait, limits: ConnectionLimits, breaker: Breaker
 ) -> None:
+    """Wait for a free connection. The caller must release `turns` after its command."""
     queued = clock()
     if not await turns.acquire(wait, limits.pool_timeout):
         raise exceptions.MaxConnectionsError(
@@ -104,7 +117,9 @@ async def queue_for(
             "s. Raise max_connections in CONNECTION_POOL_KWARGS."
         )
     try:
-        breaker.check(since=queued)  # those ahead timed out; do not repeat it wave after wave
+        # If the server went down while this caller queued, give up now. Otherwise each wave of
+        # queued callers would sit through a timeout of its own.
+        breaker.check(since=queued)
     except BaseException:
         turns.release()
         raise
@@ -115,8 +130,10 @@ class Node:
 
     # Whether it refuses a command whose keys are in several Cluster slots.
     enforces_slots = False
-    # Whether a script reaches all its keys, and when to ask again. Until known, it does not.
+    # Whether one server is behind the address, so that a script may take any keys. It is False
+    # until a probe has shown that.
     is_one_server = False
+    # When to probe for that again, by `clock()`.
     probe_due = -math.inf
 
     def __init__(self, pool: Pool, limits: ConnectionLimits, breaker: Breaker) -> None:
@@ -126,6 +143,7 @@ class Node:
         self._turns = FairSemaphore(limits.connections)
 
     def execute(self, key: str, command: RedisCommand, resend: bool = True) -> Any:
+        """Send a command and block for its reply. `key` routes it, where that is needed."""
         if not self._turns.take():
             drive(queue_for(self._turns, block, self.limits, self.breaker))
         try:
@@ -140,6 +158,7 @@ class Node:
         return reply
 
     def failed(self, key: str, error: BaseException) -> None:
+        """Learn from a command's error: the server may be down, or may have become a Cluster."""
         if is_cross_slot(error):
             self.is_one_server = False
         self.breaker.record(error, lambda: self.pool.send(key, ("EXISTS", key), resend=True))

@@ -1,4 +1,9 @@
-"""What django-redis' connection options mean for our own connections."""
+"""What django-redis' connection options mean for our own connections.
+
+The stores open connections of their own, from the same OPTIONS. Most options carry over. Some must
+be left out, some rule out the quick pool, and a credential provider that streams tokens needs a
+relay to reach every pool.
+"""
 
 import logging
 import os
@@ -26,7 +31,8 @@ _PLAIN = frozenset({
     "ssl_ca_certs", "ssl_ca_data", "ssl_cert_reqs", "ssl_certfile", "ssl_check_hostname",
     "ssl_keyfile",
 })  # fmt: skip
-# We need bytes, as the server has them now, on a client that threads can share.
+# Arguments that apply only to django-redis' connections. Ours need bytes rather than text, no
+# client-side cache, and a client that threads can share.
 _INHERITED_ONLY = frozenset(
     {"cache", "cache_config", "cache_factory", "decode_responses", "single_connection_client"}
 )
@@ -35,17 +41,21 @@ _RESP3_ONLY = ("maint", "orig_", "oss_cluster_maint")
 # Older versions of redis.asyncio know these by name only.
 _CERT_REQS = {ssl.CERT_NONE: "none", ssl.CERT_OPTIONAL: "optional", ssl.CERT_REQUIRED: "required"}
 logger = logging.getLogger("django_stampede")
-_STREAMING = getattr(credentials, "StreamingCredentialProvider", ())  # from redis-py 5.3
+# redis-py has had streaming providers since 5.3.
+_STREAMING = getattr(credentials, "StreamingCredentialProvider", ())
+# The OPTIONS in which a credential provider can stand.
 _ARGUMENTS = ("CONNECTION_POOL_KWARGS", "REDIS_CLIENT_KWARGS")
 _relays: dict[int, "TokenRelay"] = {}
 _making = ForkSafeLock()
 
 
 def for_own_use(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The connection arguments, without those that would break the stores."""
     return {name: value for name, value in arguments.items() if name not in _INHERITED_ONLY}
 
 
 def for_resp2(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments for a listening connection, which always speaks RESP2."""
     usable = for_own_use(arguments).items()
     return {name: value for name, value in usable if not name.startswith(_RESP3_ONLY)}
 
@@ -55,12 +65,17 @@ def without_parameter(url: str, name: str) -> str:
 
 
 def closes_connections(options: Mapping[str, Any]) -> bool:
+    """Whether django-redis is set to close its connections after each request."""
     default = getattr(settings, "DJANGO_REDIS_CLOSE_CONNECTION", False)
     return bool(options.get("CLOSE_CONNECTION", default))
 
 
 def is_plain(client: Any, url: str) -> bool:
-    """Whether this django-redis client reaches the server with nothing but known options."""
+    """Whether this client uses only stock classes and known options.
+
+    Such a server can be reached through `PinnedPool` and `redis.asyncio`. Anything else may depend
+    on what redis-py's own pool does for each command.
+    """
     factory = client.connection_factory
     return (
         type(factory) is ConnectionFactory
@@ -71,23 +86,30 @@ def is_plain(client: Any, url: str) -> bool:
         and not factory.redis_client_cls_kwargs
         and not closes_connections(factory.options)
         and factory.pool_cls_kwargs.keys() <= _PLAIN
-        and parse_url(url).keys() <= {*_PLAIN, "connection_class"}  # which its scheme gives
+        and parse_url(url).keys() <= {*_PLAIN, "connection_class"}  # set by the URL's scheme
     )
 
 
 def async_pool(factory: Any, url: str) -> redis.asyncio.ConnectionPool:
-    """A plain server's options, on redis.asyncio."""
+    """A `redis.asyncio` pool with the options of a server for which `is_plain` holds."""
     params = factory.make_connection_params(url) | factory.pool_cls_kwargs
     params.pop("parser_class")
-    if (required := params.get("ssl_cert_reqs")) in _CERT_REQS:
+    required = params.get("ssl_cert_reqs")
+    if required in _CERT_REQS:
         params["ssl_cert_reqs"] = _CERT_REQS[required]
     pool = redis.asyncio.ConnectionPool.from_url(**params)
-    pool.connection_kwargs.pop("timeout", None)  # a blocking pool's, which the node's limits have
+    # This is a blocking pool's wait for a connection. The node's limits see to that.
+    pool.connection_kwargs.pop("timeout", None)
     return pool
 
 
 class TokenRelay(credentials.CredentialProvider):
-    """Stands in for a streaming provider, which tells only its latest listener of a new token."""
+    """Passes a streaming credential provider's new tokens on to every pool.
+
+    Such a provider tells only its latest listener, and each redis-py pool signs up as one. With
+    several pools, all but the last would keep a token that expires. So the relay is the provider's
+    only listener, and the pools are given the relay.
+    """
 
     def __init__(self, provider: Any) -> None:
         self.renewals = 0
@@ -106,7 +128,7 @@ class TokenRelay(credentials.CredentialProvider):
             self._pools.add(pool)
 
     def add_source(self, pools: Callable[[], Iterable[ConnectionPool]]) -> None:
-        """For pools that come and go, as a Cluster's do."""
+        """Add a function that lists pools which come and go, as a Cluster's do."""
         self._sources.append(pools)
 
     def _renew(self, token: Any) -> None:
@@ -114,7 +136,8 @@ class TokenRelay(credentials.CredentialProvider):
         with self._lock.current:
             pools = list(self._pools)
         for pool in (*pools, *(pool for source in self._sources for pool in source())):
-            if pool.pid == os.getpid():  # else its sockets are still the parent's
+            # After a fork, the sockets of a pool that the child has not used are the parent's.
+            if pool.pid == os.getpid():
                 try:
                     pool.re_auth_callback(token)
                 except Exception as error:
@@ -133,16 +156,19 @@ def with_relay(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _new_relay(provider: object) -> TokenRelay:
-    with _making.current:  # a second relay would replace the first as the provider's listener
+    # A second relay would replace the first as the provider's listener.
+    with _making.current:
         return _relays.get(id(provider)) or _relays.setdefault(id(provider), TokenRelay(provider))
 
 
 def relay_in(arguments: Mapping[str, Any]) -> TokenRelay | None:
+    """The relay among these connection arguments, if there is one."""
     provider = arguments.get("credential_provider")
     return provider if isinstance(provider, TokenRelay) else None
 
 
 def keep_authenticated(client: object) -> None:
+    """Have this redis-py client's pool told of new tokens, if it uses a relay."""
     pool = getattr(client, "connection_pool", None)
     if pool and (relay := relay_in(pool.connection_kwargs)):
         relay.add(pool)

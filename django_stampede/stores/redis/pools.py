@@ -1,4 +1,11 @@
-"""The ways to get a connection for a command: from redis-py's pools, or pinned for speed."""
+"""The ways in which a blocking command gets a connection.
+
+`PinnedPool` is the quick one, for a server with ordinary options. The others leave the work to
+redis-py: `ClientPool` for custom classes and options, `SentinelPool` and `ClusterPool`.
+
+A connection may turn out to be closed, or to lead to a primary that has become a replica. Each pool
+then tries once more on a new one, unless that could run the command twice.
+"""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -14,7 +21,8 @@ from django_stampede.hooks import private
 from django_stampede.stores.redis.errors import ERRORS
 
 RedisCommand = tuple[Any, ...]
-# Up to this many bytes, copying a value costs less than sending it apart.
+# Up to this many bytes, copying a value into the pipeline's buffer costs less than a separate
+# write.
 ONE_PIECE = 64_000
 _RETRY_OPTIONS = ("retry", "retry_on_error", "retry_on_timeout")
 
@@ -26,7 +34,7 @@ class Pipeline(tuple[RedisCommand, ...]):
 
 
 def unless_read_only(replies: list[Any]) -> list[Any]:
-    """A pipeline's replies, unless they show that it should go to a new primary."""
+    """A pipeline's replies. Raises if one is READONLY, so that all go to the new primary."""
     for reply in replies:
         if isinstance(reply, exceptions.ReadOnlyError):
             raise reply
@@ -34,7 +42,8 @@ def unless_read_only(replies: list[Any]) -> list[Any]:
 
 
 def keeps_connection(error: BaseException) -> bool:
-    # After READONLY, a new connection may find the new primary.
+    """Whether the connection is fit for the next command after this error."""
+    # An error reply leaves it in step. But after READONLY, a new one may find the new primary.
     return isinstance(error, exceptions.ResponseError) and not isinstance(
         error, exceptions.ReadOnlyError
     )
@@ -52,7 +61,7 @@ class Pool(ABC):
 
 
 class _PinnedPipeline(redis.client.Pipeline):
-    """Uses a client's one connection, and leaves it to that client."""
+    """A pipeline on a pinned client's one connection, which stays with that client."""
 
     def __init__(self, pinned: Redis) -> None:
         super().__init__(pinned.connection_pool, pinned.response_callbacks, False, None)
@@ -60,8 +69,10 @@ class _PinnedPipeline(redis.client.Pipeline):
         private.send_in_one_piece(pinned.connection, ONE_PIECE)
 
     def reset(self) -> None:  # type: ignore[override]
-        self.connection = None  # or it would go back to the pool
-        super().reset()  # redis-py 5 also sets a new pipeline up by this
+        # Let go of the connection, or redis-py would return it to the pool.
+        self.connection = None
+        # redis-py 5 relies on this to set up a new pipeline.
+        super().reset()
 
 
 class PinnedPool(Pool):
@@ -73,6 +84,7 @@ class PinnedPool(Pool):
 
     def __init__(self, client: Redis) -> None:
         self._client = client
+        # Clients that each hold one connection. A list's pop() and append() need no lock.
         self._idle: list[Redis] = []
 
     def send(self, key: str, command: RedisCommand, resend: bool) -> Any:
@@ -98,6 +110,7 @@ class PinnedPool(Pool):
                 self._discard(self._idle.pop())
 
     def _use(self, pinned: Redis, command: RedisCommand) -> Any:
+        """Send the command, then keep the connection for the next one, or close it if in doubt."""
         try:
             if type(command) is Pipeline:
                 reply = _executed(_PinnedPipeline(pinned), command)
@@ -114,6 +127,7 @@ class PinnedPool(Pool):
 
     @staticmethod
     def _was_closed(pinned: Any) -> bool:
+        """An idle connection has something to read only if the server has hung up."""
         try:
             return bool(pinned.connection.can_read())
         except ERRORS:
@@ -156,7 +170,8 @@ class ClientPool(Pool):
             return _pipelined(self._client, command)
         if resend or not self._retries:
             return self._client.execute_command(*command)
-        with self._connection() as connection:  # `execute_command` would retry
+        # The options make `execute_command` retry, and this command must not run twice.
+        with self._connection() as connection:
             connection.send_command(*command)
             return connection.read_response()
 
@@ -176,7 +191,9 @@ class ClientPool(Pool):
 class SentinelPool(ClientPool):
     """A Sentinel primary's pool, which shares news of a failover with django-redis' pool.
 
-    redis-py asks Sentinel only for a new connection, and the old primary takes writes for a while.
+    redis-py asks Sentinel only when it opens a connection, and the old primary still takes writes
+    for a while. So one pool could write to the old primary while the other uses the new one. When
+    their addresses differ, both are made to ask again.
     """
 
     def __init__(self, client: Redis, inherited: SentinelConnectionPool) -> None:
@@ -190,7 +207,8 @@ class SentinelPool(ClientPool):
             if len(addresses) > 1:
                 for pool in self._both:
                     with suppress(*ERRORS):
-                        pool.get_master_address()  # drops the connections to another one
+                        # If the address has changed, this drops the pool's old connections.
+                        pool.get_master_address()
             self._addresses = {pool.master_address for pool in self._both} - {None}
         return super().send(key, command, resend)
 
@@ -210,17 +228,20 @@ class ClusterPool(Pool):
         )
         if resend and not uses_replicas:
             return cluster.execute_command(*command)
-        # Told the node, redis-py follows redirects but does not retry.
+        # When it is told the node, redis-py follows redirects, but neither retries nor reads from a
+        # replica.
         return cluster.execute_command(*command, target_nodes=self._primary(cluster, key))
 
     def close_idle(self) -> None:
         """The topology does that, once for all the nodes."""
 
     def _pipelined(self, cluster: RedisCluster, key: str, commands: Pipeline) -> list[Any]:
+        """Send a pipeline straight to the key's primary. What that turns away goes one by one."""
         node = cluster.get_redis_connection(self._primary(cluster, key))
         try:
             replies = _pipelined(node, commands)
-        except (exceptions.ConnectionError, exceptions.ReadOnlyError):  # it may have failed over
+        except (exceptions.ConnectionError, exceptions.ReadOnlyError):
+            # The node may have failed over. The Cluster client finds its successor.
             return [self._alone(command) for command in commands]
         redirects = exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError
         return [
@@ -229,8 +250,10 @@ class ClusterPool(Pool):
         ]
 
     def _alone(self, command: RedisCommand) -> Any:
+        """One command of a pipeline, routed by redis-py. Returns its reply or its error."""
+        key = command[3 if command[0].startswith("EVAL") else 1]
         try:
-            return self.send(command[3 if command[0].startswith("EVAL") else 1], command, True)
+            return self.send(key, command, resend=True)
         except (exceptions.ResponseError, exceptions.ClusterError) as error:
             if isinstance(error, exceptions.ClusterDownError):
                 raise
@@ -246,9 +269,10 @@ class ClusterPool(Pool):
 
 
 def close_idle(pool: ConnectionPool) -> None:
+    """Close a redis-py pool's connections, sparing those in use where it can tell them apart."""
     if "inuse_connections" in inspect.signature(pool.disconnect).parameters:
         pool.disconnect(inuse_connections=False)
-    else:  # an older blocking pool cannot tell them apart
+    else:  # the blocking pool of an older redis-py
         pool.disconnect()
 
 

@@ -1,4 +1,8 @@
-"""A connection that only listens, kept alive by a thread of its own."""
+"""Connections that only listen, each kept alive by a thread of its own.
+
+`Subscription` connects, pings when the line is quiet, and connects again after a loss. `Listener`
+uses it for wake-ups, and `LocalTier`, in `local.py`, for invalidations.
+"""
 
 import logging
 import threading
@@ -13,14 +17,17 @@ from django_stampede.stores.redis.options import relay_in
 
 logger = logging.getLogger("django_stampede")
 PING_INTERVAL = 1.0
-# A connection can die with no error. After this long without a word, it is taken as dead.
+# A connection can die without an error. If a ping gets no answer for this long, it counts as dead.
 SILENCE_LIMIT = 5.0
 FIRST_RETRY = 0.1
 LONGEST_RETRY = 2.0
+# A server that refuses the subscription, as an ACL may, is unlikely to change its mind soon.
 RETRY_AFTER_REFUSAL = 60.0
 
 
 class Subscription:
+    """The thread that keeps one listening connection open. `is_live` says if it is working."""
+
     name: str
 
     def __init__(self, connect: Callable[[], Redis]) -> None:
@@ -42,6 +49,7 @@ class Subscription:
         self._stopped.set()
 
     def _subscribe(self, connection: Connection) -> None:
+        """Set up a new connection, and set `is_live`."""
         raise NotImplementedError
 
     def _receive(self, connection: Connection) -> None:
@@ -52,22 +60,28 @@ class Subscription:
         connection.send_command("PING", check_health=False)
 
     def _handle(self, payload: Any) -> None:
+        """Act on one message."""
         raise NotImplementedError
 
     def _lost(self, error: Exception | None) -> None:
+        """The connection has ended, so messages will be missed. After `stop`, `error` is None."""
         self.is_live = False
         logger.debug("The %s connection was lost: %s", self.name, error)
 
     def _drain(self, connection: Connection, timeout: float) -> None:
+        """Wait up to `timeout` for a first reply, and then handle all that have arrived."""
         while connection.can_read(timeout):
-            reply, self._heard_at, timeout = connection.read_response(), clock(), 0
+            reply = connection.read_response()
+            self._heard_at = clock()
+            timeout = 0
             if reply[0] == b"message":
                 self._handle(reply[2])
 
     def _run(self) -> None:
         pause = FIRST_RETRY
         while not self._stopped.is_set:
-            client, failure = None, None
+            client = None
+            failure = None
             try:
                 client = cast(Any, self._connect())
                 self._heard_at = clock()
@@ -76,7 +90,8 @@ class Subscription:
                 self._listen(client.connection)
             except Exception as error:
                 failure = error
-            self._lost(None if self._stopped.is_set else failure)  # once stopped, it is no news
+            # After stop(), an error is to be expected, and is not worth a warning.
+            self._lost(None if self._stopped.is_set else failure)
             if client is not None:
                 with suppress(Exception):
                     client.connection.disconnect()
@@ -86,29 +101,29 @@ class Subscription:
             pause = min(pause * 2, LONGEST_RETRY)
 
     def _listen(self, connection: Connection) -> None:
+        """Handle messages until it is stopped or its token is renewed. Raises if the line dies."""
         pinged_at = clock()
         relay = relay_in(vars(connection))
         renewals = relay and relay.renewals
-        # A subscribed connection cannot take a new token, so a new connection does.
+        # A subscribed connection cannot take a new token. So return, and `_run` opens a new one.
         while not self._stopped.is_set and renewals == (relay and relay.renewals):
             self._receive(connection)
             now = clock()
-            if now - pinged_at >= PING_INTERVAL and now - self._heard_at >= self._quiet_limit():
-                if (
-                    pinged_at > self._heard_at
-                    and now - self._heard_at > SILENCE_LIMIT + self._quiet_limit()
-                ):
+            quiet_for = now - self._heard_at
+            if now - pinged_at >= PING_INTERVAL and quiet_for >= self._quiet_limit():
+                is_unanswered = pinged_at > self._heard_at
+                if is_unanswered and quiet_for > SILENCE_LIMIT + self._quiet_limit():
                     raise exceptions.TimeoutError("No answer to PING")
                 self._ping(connection)
                 pinged_at = now
 
     def _quiet_limit(self) -> float:
-        """How long it may be quiet before it is asked whether it is still there."""
+        """How long the connection may be silent before it is pinged."""
         return PING_INTERVAL
 
 
 class Listener(Subscription):
-    """Wakes this process's waiters when a lease or lock is let go anywhere."""
+    """Wakes this process's waiters when any process lets go of a lease, a lock or a permit."""
 
     name = "listener"
 
@@ -121,7 +136,8 @@ class Listener(Subscription):
         connection.send_command("SUBSCRIBE", self._channel)
         connection.read_response()
         self.is_live = True
-        self._wakeups.wake_all()  # anything may have been missed until now
+        # Wake-ups may have been missed until now, so have every waiter check for itself.
+        self._wakeups.wake_all()
 
     def _receive(self, connection: Connection) -> None:
         self._drain(connection, PING_INTERVAL)
@@ -132,8 +148,10 @@ class Listener(Subscription):
     def _lost(self, error: Exception | None) -> None:
         was_live = self.is_live
         super()._lost(error)
+        # Waiters chose a long pause because wake-ups were arriving. Have them choose again.
         if was_live:
             self._wakeups.wake_all()
 
     def _quiet_limit(self) -> float:
-        return 15.0  # waiters also look for themselves, so a dead line only slows them
+        # Waiters also check for themselves, so a dead line only slows them. Pings can be rare.
+        return 15.0

@@ -1,19 +1,28 @@
+"""The Lua scripts, each joined from files in `lua/`."""
+
 import hashlib
 from importlib.resources import files
 
 
 class Script:
+    """The named files as one script. Helpers come first, and the last file is the body.
+
+    `writes`: it changes values or tags, so this process must drop its LOCAL copies of the keys.
+    `resend`: running it twice does no harm, so it may be sent again if the connection breaks.
+    """
+
     def __init__(self, *names: str, writes: bool = True, resend: bool = True) -> None:
         folder = files("django_stampede.stores.redis") / "lua"
         self.source = "".join((folder / f"{name}.lua").read_text("utf-8") for name in names)
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
-        self.writes = writes  # to values or tags, of which the process may have copies
+        self.writes = writes
         self.resend = resend
 
 
 STATUS = Script("prelude", "status", writes=False)
 WRITE = Script("prelude", "write")
-# Sent again after it got through, an add() would report its own value as someone else's.
+# For add(). If it were sent again after it got through, it would find its own value, and report
+# that someone else's was there.
 WRITE_ONCE = Script("prelude", "write", resend=False)
 REVOKE = Script("prelude", "revoke", writes=False)
 WAKE = Script("prelude", "wake", writes=False)
@@ -28,7 +37,8 @@ COMMIT = Script("prelude", "clock", "handoff", "commit")
 RELEASE = Script("prelude", "clock", "handoff", "release", writes=False)
 PERMITS = Script("clock", "permits", writes=False)
 NOTICE = Script("notice", writes=False)
-# A local copy of the clock need not be dropped: the reply says more than the clock does.
+# It may change the ledger's clock, but a LOCAL copy of that need not be dropped: the script's reply
+# already tells this process all that the new clock would.
 LEDGER = Script("clock", "ledger", writes=False)
 ADD_COUNTS = Script("counts", writes=False, resend=False)
 READ_COUNTS = Script("read_counts", writes=False)

@@ -1,4 +1,10 @@
-"""Grouping keys by server, and running scripts on them."""
+"""Getting a command on many keys to the servers that have them.
+
+What may share a command depends on what is behind an address. One server takes any keys together. A
+Cluster takes only keys of one slot. A proxy over shards splits plain commands, but silently gives a
+whole script to one shard. So scripts go out one key at a time until `_probe_shards` has shown that
+an address is one server.
+"""
 
 import math
 import os
@@ -26,29 +32,35 @@ from django_stampede.stores.redis.scripts import Script
 from django_stampede.stores.redis.servers import Servers
 from django_stampede.stores.redis.transport import Transport
 
-# Keys in one command, or calls in one pipeline. More would hold up the server's other clients.
+# The most keys in one command, and calls in one pipeline. More would hold up the server's other
+# clients.
 BATCH = 1000
+# A pipeline is cut once its calls have this many keys in all.
 PIPELINED_KEYS = 4 * BATCH
-# A proxy over two equal shards passes for one server once in 2^31 probes.
+# With this many keys, a proxy over two equal shards passes for one server once in 2^31 probes.
 PROBE_KEYS = 32
 PROBE_INTERVAL = 60.0
-# The server's times are cut to milliseconds.
+# The most that a difference of two server times can be off, as each is cut to milliseconds.
 ROUNDING = 0.002
 # A script, its keys and its arguments.
 ScriptCall = tuple[Script, Sequence[str], Sequence[Any]]
 
 
 def to_ms(seconds: float | None) -> int | str:
+    """A ttl as the scripts take it: milliseconds, "never", "0" to remove, or "keep" for None."""
     if not seconds:
         return "keep" if seconds is None else "0"
+    # Round up, so that a tiny ttl is no removal, but first round away the float's own error.
     return "never" if seconds == math.inf else math.ceil(round(seconds * 1000, 3))
 
 
 def seconds_left(pttl: int) -> float | None:
+    """A PTTL reply in seconds: None if there is no such key, and infinity if it never expires."""
     return None if pttl == -2 else math.inf if pttl == -1 else pttl / 1000
 
 
 def raise_first_error(replies: list[Any]) -> list[Any]:
+    """A pipeline's replies, provided that none is an error."""
     for reply in replies:
         if isinstance(reply, Exception):
             raise reply
@@ -56,7 +68,7 @@ def raise_first_error(replies: list[Any]) -> list[Any]:
 
 
 class Sender:
-    """What the parts of the store share."""
+    """The base of the store's parts: it groups keys, runs scripts and knows the servers' health."""
 
     def __init__(self, servers: Servers, transport: Transport) -> None:
         self._servers = servers
@@ -67,7 +79,7 @@ class Sender:
 
     @cached_property
     def _gathered(self) -> Self:
-        """This store, for steps that `run_together` runs."""
+        """A twin of this store whose commands wait for `run_together` to send them."""
         return type(self)(self._servers, GatheringTransport())
 
     def check(self, keys: Iterable[str]) -> None:
@@ -76,7 +88,7 @@ class Sender:
                 self._topology.primary(key).breaker.check()
 
     def _check_tags(self, tags: Iterable[str]) -> None:
-        """Callers check their keys' servers, but a tag can be on another."""
+        """Raise if a tag's server is down. Callers check only the servers of their keys."""
         if self._topology.down and not self._topology.only:
             self.check(map(self._names.tag, tags))
 
@@ -97,49 +109,53 @@ class Sender:
         self._topology.close_idle()
 
     def _groups(self, keys: Iterable[str]) -> list[list[str]]:
-        """Keys that can go in one script."""
+        """Split the keys into groups that can each go in one script."""
         return _split(keys, self._topology.group)
 
     async def _probed_groups(self, keys: Collection[str]) -> list[list[str]]:
-        """`_groups`, which are larger where an address is known to be one server."""
+        """Like `_groups`, after probing any address where that could make the groups larger."""
         for first, *others in self._by_node(keys):
             if others and clock() >= (node := self._topology.primary(first)).probe_due:
                 await self._probe_shards(node)
         return self._groups(keys)
 
     async def _is_one_server(self) -> bool:
+        """Whether a single server, and no proxy over shards, has every key of this cache."""
         if (node := self._topology.only) and clock() >= node.probe_due:
             await self._probe_shards(node)
         return bool(node and node.is_one_server)
 
     def _by_node(self, keys: Iterable[str]) -> list[list[str]]:
-        """Keys for one `_multi_key_command`."""
+        """Split the keys by server, into groups of at most BATCH."""
         return _split(keys, self._topology.primary)
 
     async def _multi_key_command(self, node: Node, name: str, keys: Sequence[str]) -> list[Any]:
-        """The reply to MGET or DEL. Where the keys cannot go together, a reply for each."""
+        """Send MGET or DEL. Returns a list: of one reply or, if it was split, one for each key."""
         if not node.enforces_slots or len(self._groups(keys)) == 1:
             try:
                 return [await self._send(node, keys[0], (name, *keys))]
             except exceptions.RedisError as error:
                 if is_cross_slot(error):
+                    # A Cluster behind one address. Remember that, so as not to fail again.
                     node.enforces_slots = True
                 elif not is_migrating(error):
                     raise
         return await self._for_each(node, name, keys)
 
     async def _for_each(self, node: Node, name: str, keys: Sequence[str]) -> list[Any]:
+        """Send the command once for each key, all in one round trip."""
         return raise_first_error(
             await self._send(node, keys[0], Pipeline((name, key) for key in keys))
         )
 
     def _run_with_leases(self, script: Script, keys: Sequence[str], args: Sequence[Any]) -> Any:
+        """Run a script that takes each key with its lease, and the wake-up channel first."""
         return self._run(script, self._names.with_leases(keys), (self._names.channel, *args))
 
     async def _run_for_each_key(
         self, keys: list[str], call: Callable[[list[str]], ScriptCall]
     ) -> list[Any]:
-        """Run a script that has an answer for each key, on as many groups as it takes."""
+        """Run a script that answers for each key, on as many groups as it takes."""
         answers: dict[str, Any] = {}
         for group, reply in await self._try_per_group(keys, call):
             answers.update(zip(group, *raise_first_error([reply]), strict=True))
@@ -148,8 +164,9 @@ class Sender:
     async def _try_per_group(
         self, keys: list[str], call: Callable[[list[str]], ScriptCall]
     ) -> list[tuple[list[str], Any]]:
-        """Each group of the keys, with the reply to its call, or the error."""
-        if len(keys) == 1:  # the usual case, which is spared the grouping
+        """Run `call(group)` for each group of the keys. Pairs each with its reply or error."""
+        # The usual case needs no grouping.
+        if len(keys) == 1:
             try:
                 return [(keys, await self._run(*call(keys)))]
             except exceptions.RedisError as error:
@@ -158,7 +175,8 @@ class Sender:
         results: list[tuple[list[str], Any]] = []
         replies = await self._try_together([call(group) for group in groups])
         for group, reply in zip(groups, replies, strict=True):
-            if is_cross_slot(reply) and len(group) > 1:  # it became a cluster after the probe
+            # The address has become a Cluster since it was probed. Send the keys one by one.
+            if is_cross_slot(reply) and len(group) > 1:
                 singles = [[key] for key in group]
                 again = await self._try_together([call(single) for single in singles])
                 results += zip(singles, again, strict=True)
@@ -169,7 +187,9 @@ class Sender:
     async def _scan(
         self, node: Node, pattern: str, batch: int, act: Callable[[list[str]], Awaitable[int]]
     ) -> int:
-        cursor, count = None, 0
+        """Call `act` on each batch of the node's keys that match, and add up what it returns."""
+        cursor = None
+        count = 0
         while cursor != 0:
             command = "SCAN", cursor or 0, "MATCH", pattern, "COUNT", batch
             cursor, found = await self._send_keyless(node, command)
@@ -177,12 +197,14 @@ class Sender:
             for key in found:
                 try:
                     keys.append(key.decode())
-                except UnicodeDecodeError:  # another client's, so it has no lease
+                except UnicodeDecodeError:
+                    # Our keys are text. So another client wrote this one, and it has no lease.
                     count += await self._send(node, "", ("DEL", key))
             count += await act(keys)
         return count
 
     async def _send_keyless(self, node: Node, command: RedisCommand) -> Any:
+        """Send SCAN or FLUSHDB. A proxy hangs up on these, which must not pass for an outage."""
         try:
             return await self._send(node, "", command)
         except exceptions.ConnectionError as error:
@@ -214,6 +236,7 @@ class Sender:
     async def _run(
         self, script: Script, keys: Sequence[str], args: Sequence[Any], node: Node | None = None
     ) -> Any:
+        """Run a script on its first key's primary, or on `node`. Its source is sent if need be."""
         key = keys[0]
         node = node or self._topology.primary(key)
         try:
@@ -240,6 +263,7 @@ class Sender:
         return raise_first_error(await self._try_together(calls))
 
     async def _try_together(self, calls: Sequence[ScriptCall]) -> list[Any]:
+        """Like `_run_together`, but a call that fails has its error in place of a reply."""
         by_node: dict[Node, list[int]] = {}
         for index, (_, keys, _) in enumerate(calls):
             by_node.setdefault(self._topology.primary(keys[0]), []).append(index)
@@ -254,22 +278,25 @@ class Sender:
         return [replies[index] for index in range(len(calls))]
 
     async def _run_on(self, node: Node, calls: Sequence[ScriptCall]) -> list[Any]:
+        """Run the calls in one pipeline, and in a second one those whose script was unknown."""
         if len(calls) == 1:
             return [await self._run(*calls[0], node)]
         key = calls[0][1][0]
         try:
             commands = (("EVALSHA", s.sha, len(keys), *keys, *args) for s, keys, args in calls)
             replies: list[Any] = await self._send(node, key, Pipeline(commands))
-            if unknown := {
+            unknown = {
                 index: ("EVAL", script.source, len(keys), *keys, *args)
                 for index, (script, keys, args) in enumerate(calls)
                 if isinstance(replies[index], exceptions.NoScriptError)
-            }:
+            }
+            if unknown:
                 again = await self._send(node, key, Pipeline(unknown.values()))
                 for index, reply in zip(unknown, again, strict=True):
                     replies[index] = reply
         finally:
-            if written := [key for script, keys, _ in calls if script.writes for key in keys]:
+            written = [key for script, keys, _ in calls if script.writes for key in keys]
+            if written:
                 self.forget(written)
         for index, reply in enumerate(replies):
             if isinstance(reply, exceptions.RedisError):
@@ -279,7 +306,9 @@ class Sender:
 
 
 def _split(keys: Iterable[str], by: Callable[[str], Hashable]) -> list[list[str]]:
-    if len(listed := list(keys)) == 1:
+    """Group the keys for which `by` gives the same answer, with at most BATCH in a group."""
+    listed = list(keys)
+    if len(listed) == 1:
         return [listed]
     groups: dict[Hashable, list[str]] = {}
     for key in listed:
@@ -288,12 +317,14 @@ def _split(keys: Iterable[str], by: Callable[[str], Hashable]) -> list[list[str]
 
 
 def _batches(indexes: list[int], calls: Sequence[ScriptCall]) -> Iterator[list[int]]:
+    """Cut the calls at these indexes into pipelines of bounded size."""
     batch: list[int] = []
     keys = 0
     for index in indexes:
         if len(batch) == BATCH or keys >= PIPELINED_KEYS:
             yield batch
-            batch, keys = [], 0
+            batch = []
+            keys = 0
         batch.append(index)
         keys += len(calls[index][1])
     yield batch

@@ -1,3 +1,5 @@
+"""What a cache's sync store and async store share in one process."""
+
 import logging
 import select
 import threading
@@ -16,9 +18,10 @@ logger = logging.getLogger("django_stampede")
 
 
 class Servers:
-    """A cache's servers, and what this process keeps open to them for both of its stores."""
+    """A cache's topology, its LOCAL tiers, and the connections that listen for wake-ups."""
 
-    # One for all caches, as two of them can share their keys.
+    # Replaced after each change that this process makes, so that whoever read a value ahead of time
+    # can tell that it may be old. All caches share it, as two aliases can have the same keys.
     last_change: ClassVar[object] = object()
 
     def __init__(
@@ -27,7 +30,7 @@ class Servers:
         self.topology = topology
         self.names = names
         self.longest_build = longest_build
-        # When this process had sent each of its invalidations' notices, by token.
+        # When this process posted each of its own invalidation notices, by the notice's token.
         self.own_notices: BoundedDict[float] = BoundedDict()
         self.tiers: dict[Node, LocalTier] = {}
         self._wakeups = wakeups
@@ -35,6 +38,7 @@ class Servers:
         self._lock = threading.Lock()
 
     def keep_local_copies(self, local: LocalSettings, prefix: str) -> None:
+        """Turn LOCAL on for keys with this prefix, or log why it cannot work here."""
         reason = self.topology.untrackable()
         if not hasattr(select, "poll"):
             reason = "this platform has no poll()"
@@ -48,6 +52,7 @@ class Servers:
                 self.tiers[node] = LocalTier(connect, prefix, share, local.max_age)
 
     def forget(self, keys: Iterable[str] | None) -> None:
+        """Note that this process has changed these keys, or all if None, and drop their copies."""
         Servers.last_change = object()
         if self.tiers:
             keys = None if keys is None else list(keys)
@@ -55,13 +60,16 @@ class Servers:
                 tier.forget(keys)
 
     def listen(self, key: str) -> bool:
+        """Start to listen for this key's wake-ups. Returns whether they are arriving yet."""
         topology = self.topology
         if topology.closes_connections:
             return False
         source = topology.broadcaster(key)
         with self._lock:
-            if (listener := self._listeners.get(source)) is None:
-                if (connect := topology.connector(topology.primary(key))) is None:
+            listener = self._listeners.get(source)
+            if listener is None:
+                connect = topology.connector(topology.primary(key))
+                if connect is None:
                     return False
                 listener = Listener(connect, self.names.channel, self._wakeups)
                 self._listeners[source] = listener
@@ -70,7 +78,8 @@ class Servers:
 
     def disconnect(self) -> None:
         with self._lock:
-            listeners, self._listeners = list(self._listeners.values()), {}
+            listeners = list(self._listeners.values())
+            self._listeners = {}
         for subscription in (*listeners, *self.tiers.values()):
             subscription.stop()
         self.topology.disconnect()

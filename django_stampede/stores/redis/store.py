@@ -1,4 +1,4 @@
-"""The LedgerStore protocol on Redis."""
+"""`RedisStore`, and those of its parts that are one script each: locks, ledger and statistics."""
 
 import math
 import os
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class RedisLedger(Sender):
-    """Its keys share a hash tag, and so a Cluster slot."""
+    """When each table was last written. The keys share a hash tag, and so a Cluster slot."""
 
     async def sync_ledger(
         self, known: Position, written: Collection[str], watched: Collection[str]
@@ -27,20 +27,23 @@ class RedisLedger(Sender):
         ledger = self._names.helpers + CLOCK
         keys = self._names.clock, ledger, f"{ledger}:time"
         self.check(keys[:1])
+        # The random text becomes the ledger's epoch if the script has to start a new ledger.
         args = os.urandom(8).hex(), *known, len(written), *written, *watched
         epoch, stamp, clock, members = await self._run(scripts.LEDGER, keys, args)
+        # Members alternate with their scores. A written table's member is "w" and its name.
         pairs = zip(members[::2], members[1::2], strict=True)
         stamps = {name[1:].decode(): int(float(at)) for name, at in pairs if name[:1] == b"w"}
         return News(Position(epoch, int(stamp)), clock, stamps)
 
 
 class RedisCounts(Sender):
-    """Each script has one key, so the sheets may lie on any shards."""
+    """The statistics, as a sorted set for each sheet. Sheets may lie on different shards."""
 
     def _sheet_key(self, sheet: Sheet) -> str:
         return f"{self._names.helpers}stats:{sheet.series}:{sheet.hour}"
 
     def takes_counts(self, sheet: Sheet) -> bool:
+        """False while the sheet's server is known to be down."""
         try:
             self.check([self._sheet_key(sheet)])
         except ERRORS:
@@ -58,7 +61,8 @@ class RedisCounts(Sender):
                     scripts.ADD_COUNTS, [key], (to_ms(ttl), MAX_LABELS, *pairs[at : at + 2 * BATCH])
                 )
         finally:
-            if self._topology.closes_connections:  # no request's end follows, to close it
+            # This runs on a thread of its own, where no end of a request closes the connection.
+            if self._topology.closes_connections:
                 self.close_idle()
 
     async def read_counts(self, sheets: Sequence[Sheet]) -> list[dict[str, int]]:
@@ -71,6 +75,8 @@ class RedisCounts(Sender):
 
 
 class RedisLocks(Sender):
+    """Named locks. They are stored as redis-py stores its own, so the two exclude each other."""
+
     async def lock(self, key: str, token: bytes, ttl: float, unique: bool) -> bool:
         action = "take_unique" if unique else "take"
         return await self._lock(key, action, token, 0 if ttl == math.inf else ttl)
@@ -87,6 +93,8 @@ class RedisLocks(Sender):
 
 
 class RedisStore(RedisValues, RedisTags, RedisLocks, RedisLedger, RedisCounts):
+    """The whole store. A cache has two, one with a blocking transport and one with an async one."""
+
     async def together(self, main: Step[T], /, *others: Step[object]) -> T:
         if not others:
             return await main(self)

@@ -1,4 +1,13 @@
-"""The TagStore protocol on Redis."""
+"""Tags on Redis.
+
+A tag's key holds its generation, a random token. An entry stores the generations that its build
+started from, and is good only while they are unchanged. To invalidate a tag is to replace its
+generation.
+
+A callback may add a tag late, when it is too late to read the generation from before the build. So
+each invalidation also leaves a notice: a short-lived key whose remaining time tells when the
+invalidation happened.
+"""
 
 import math
 import os
@@ -26,7 +35,7 @@ from django_stampede.stores.redis.sender import (
 
 
 class RedisTags(Sender):
-    """A tag is a key. Each invalidation also leaves a notice, for builds that add the tag late."""
+    """The tags' generations, and the notices of their invalidations."""
 
     async def pin_tags(self, tags: Sequence[str], ttl: float) -> list[bytes]:
         self._check_tags(tags)
@@ -45,19 +54,28 @@ class RedisTags(Sender):
         for node, key, group in self._tags_by_node(tags):
             try:
                 await self._invalidate_on(node, key, group, soft)
-            except ERRORS as error:  # the other servers' tags must still go
+            # Carry on, so that one server that is down does not spare the tags on the others.
+            except ERRORS as error:
                 errors.append(error)
         raise_first_error(errors)
 
     def _tags_by_node(self, tags: Sequence[str]) -> Iterator[tuple[Node, str, list[str]]]:
-        """Each with one of its keys. A notice is on its tag's server, so it needs no other."""
+        """The tags in groups: each with its server, and one key by which to route commands.
+
+        A notice is on the same server as its tag, so a group needs no other server.
+        """
         by_key = {self._names.tag(tag): tag for tag in tags}
         for keys in self._by_node(by_key):
             yield self._topology.primary(keys[0]), keys[0], [by_key[key] for key in keys]
 
     async def _invalidate_on(self, node: Node, key: str, tags: list[str], soft: bool) -> None:
-        # Race: a build pins the new generation, and finds no notice yet. So notices go first.
-        if await self._is_one_server():  # which keeps them in order
+        """Invalidate tags of one server: post their notices, then replace their generations."""
+        # Race: an invalidator has replaced the generation, and a build that began earlier then adds
+        # the tag. The build would pin the new generation, find no notice, and store old data as
+        # current. So the notices go first.
+        # Test: test_a_build_that_ends_in_the_middle_of_one_is_not_kept
+        if await self._is_one_server():
+            # One server runs a pipeline in order, so the two steps can share a round trip.
             both = self._gathered
             steps = both._post_notices(node, key, tags, soft), both._replace_generations(tags, soft)
             replies, _ = await run_together(self._transport, steps)
@@ -71,10 +89,13 @@ class RedisTags(Sender):
     async def _post_notices(
         self, node: Node, key: str, tags: list[str], soft: bool
     ) -> list[object]:
+        """Leave a notice for each tag, which lasts as long as a build can. Returns the replies."""
         kept = to_ms(self._servers.longest_build)
+        # It names its own lifetime, as the reader may have another MAX_REBUILD.
         token = f"{kept} {os.urandom(8).hex()}"
         notices = (self._names.notice(tag, soft) for tag in tags)
-        # Not EVALSHA: sent again after a NOSCRIPT, they would come too late.
+        # EVAL rather than EVALSHA. If the server did not know the script, the notices would be sent
+        # again, and would then arrive after the generations were replaced.
         commands = Pipeline(
             ("EVAL", scripts.NOTICE.source, 1, notice, token, kept) for notice in notices
         )
@@ -96,7 +117,8 @@ class RedisTags(Sender):
             await self._scan(node, pattern, BATCH, invalidate)
 
     async def last_invalidated(self, tags: Sequence[str]) -> list[Invalidated]:
-        moments, notice = {}, self._names.notice
+        moments = {}
+        notice = self._names.notice
         for node, key, group in self._tags_by_node(tags):
             notices = [notice(tag, soft) for tag in group for soft in (False, True)]
             commands = Pipeline((name, each) for each in notices for name in ("PTTL", "GET"))
@@ -106,13 +128,17 @@ class RedisTags(Sender):
         return [Invalidated(moments[notice(t, False)], moments[notice(t, True)]) for t in tags]
 
     def _moment_of(self, pttl: int, token: bytes | None) -> float:
+        """The latest time, by `clock()`, at which this notice may have been posted."""
         if pttl < 0 or token is None:
+            # There is no notice, so any invalidation is older than a notice's lifetime.
             return clock() - self._servers.longest_build
         estimate = clock() - (int(token.split()[0]) - pttl) / 1000 + ROUNDING
-        # The server counts in whole milliseconds, and a rebuild can follow sooner than that.
+        # The server counts whole milliseconds, so the estimate may fall after the start of a build
+        # that really came later. For its own notices, this process knows the exact time.
         return min(estimate, self._servers.own_notices.get(token.decode(), math.inf))
 
     async def _replace_generations(self, tags: Sequence[str], soft: bool) -> None:
+        """A soft invalidation renews the soft half of a generation. A hard one deletes the key."""
         if soft:
             await self._update_tags("soften", 0, {tag: (new_generation(), 0) for tag in tags})
             return
@@ -125,6 +151,7 @@ class RedisTags(Sender):
     async def _update_tags(
         self, action: str, ttl: float, by_tag: Mapping[str, tuple[bytes, int]]
     ) -> list[bytes]:
+        """Run `tags.lua`. Each tag comes with a generation, and 1 if the caller has pinned it."""
         by_key = {self._names.tag(tag): args for tag, args in by_tag.items()}
 
         def call(group: list[str]) -> ScriptCall:

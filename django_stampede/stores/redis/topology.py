@@ -1,4 +1,9 @@
-"""Which server has which key, worked out from django-redis' own client and options."""
+"""Which server has which key.
+
+That follows from django-redis' own client and options, so both always agree on where a key is.
+`LocationTopology` covers one server, replicas, Sentinel and client-side shards. `ClusterTopology`
+covers Redis Cluster, and `GivenClient` a client that the caller passed in.
+"""
 
 import copy
 import itertools
@@ -63,6 +68,7 @@ def with_deadlines(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def private_factory(factory_class: type, options: Mapping[str, Any]) -> Any:
+    """A connection factory that shares no pool with django-redis' factories."""
     factory = factory_class(dict(options))
     private.stop_sharing_pools(factory)
     return factory
@@ -72,7 +78,10 @@ def create_sentinel_pools_once(client: Any) -> None:
     """Make sure that django-redis has one pool for each Sentinel URL, for `SentinelPool`."""
     factory = getattr(client, "connection_factory", None)
     if isinstance(factory, SentinelConnectionFactory):
-        # Race: two threads each create the pool.
+        # Race: two threads make their first calls together, and each creates the pool. django-redis
+        # keeps only the later one, and the pool that is not watched misses the news of a failover.
+        # So they take turns, which is quick, as creating a pool opens no connection.
+        # Test: test_threads_that_start_together_share_one_sentinel_pool
         private.create_pools_under(factory, lambda: _creating_pool.current)
 
 
@@ -85,6 +94,7 @@ def with_own_pools(client: Any) -> Any:
 
 
 def subscriber(pool: redis.ConnectionPool) -> redis.Redis:
+    """A client that holds on to one connection, for listening."""
     return redis.Redis(connection_pool=pool, single_connection_client=True)
 
 
@@ -95,14 +105,15 @@ def address(url: str) -> str:
 
 
 class Topology(ABC):
-    """Which server has which key."""
+    """A cache's nodes, and the way from a key to its node."""
 
-    # Set where one server has every key, which spares a hit the routing.
+    # The node that has every key, if there is one. A hit then skips the routing.
     only: Node | None = None
     # CLOSE_CONNECTION: no connection is to stay open between requests.
     closes_connections = False
 
     def __init__(self, emit: Emitter) -> None:
+        # The breakers of the nodes that are down.
         self.down: set[Breaker] = set()
         self._emit = emit
 
@@ -110,26 +121,31 @@ class Topology(ABC):
     def primary(self, key: str) -> Node: ...
 
     def replica(self, key: str) -> Node:
+        """A node that may answer a plain read. Without replicas, it is the primary."""
         return self.primary(key)
 
     def group(self, key: str) -> Hashable:
-        """Keys with the same answer can go in one script."""
+        """Keys for which this gives the same answer can go in one script."""
         node = self.primary(key)
         return node if node.is_one_server else key
 
     def primaries(self) -> list[Node]:
+        """Every primary, for commands that have no key. It may block to find them."""
         return [self.primary("")]
 
     def broadcaster(self, key: str) -> Hashable:
-        """Keys with the same answer have their wake-ups on one connection."""
+        """Keys for which this gives the same answer get their wake-ups on one connection."""
         return self.primary(key)
 
     def connector(self, node: Node) -> Callable[[], redis.Redis] | None:
-        """Opens a connection that speaks RESP2, where a pushed message is a plain reply."""
+        """A function that opens a listening connection to the node, or None if none can be.
+
+        The connection speaks RESP2, in which a pushed message is read like any other reply.
+        """
         return None
 
     def untrackable(self) -> str | None:
-        """Why CLIENT TRACKING cannot keep local copies right here, if it cannot."""
+        """Why CLIENT TRACKING could miss a change here, which rules out LOCAL, or None."""
         return None
 
     def async_pool(self, node: Node) -> redis.asyncio.ConnectionPool | None:
@@ -149,12 +165,14 @@ class LocationTopology(Topology):
     """The servers that LOCATION lists: a primary with any replicas, Sentinel, or shards."""
 
     def __init__(self, client: Any, inherited: Any, emit: Emitter) -> None:
+        """`client` is our copy of django-redis' client, and `inherited` one with its own pools."""
         super().__init__(emit)
         state = private.client_state(client)
         self._urls = [without_parameter(url, "decode_responses") for url in state.urls]
         self._options = options = with_deadlines(state.options)
         self.closes_connections = closes_connections(options)
-        self._client, self._factory = client, client.connection_factory
+        self._client = client
+        self._factory = client.connection_factory
         resp2 = {
             **options,
             "CONNECTION_POOL_KWARGS": for_resp2(options["CONNECTION_POOL_KWARGS"])
@@ -168,7 +186,9 @@ class LocationTopology(Topology):
         self.only = None if self._sharded else self._nodes[client.get_next_client_index(write=True)]
 
     def _make_node(self, inherited: Any, index: int) -> Node:
+        """The node for one URL of LOCATION, with the quickest pool that its options allow."""
         url = self._urls[index]
+        # A custom client class may have its own way to connect, which must not be skipped.
         direct = self._sharded or type(inherited).connect is DefaultClient.connect
         client = self._factory.connect(url) if direct else self._client.connect(index)
         keep_authenticated(client)
@@ -241,12 +261,17 @@ def _slot_of(key: str) -> int:
 
 
 def pools_of(cluster: RedisCluster) -> list[ConnectionPool]:
+    """The connection pools of all the nodes that a Cluster client knows."""
     nodes = *cluster.get_nodes(), *cluster.nodes_manager.startup_nodes.copy().values()
     return list({node.redis_connection.connection_pool for node in nodes if node.redis_connection})
 
 
 class ClusterTopology(Topology):
-    """redis-py routes the commands. A node for each primary keeps one's outage from the rest."""
+    """Redis Cluster, where redis-py routes the commands.
+
+    Each primary still has a node of its own, so that one's outage does not stop the keys of the
+    rest.
+    """
 
     def __init__(self, client: Any, connect: Callable[[], RedisCluster], emit: Emitter) -> None:
         super().__init__(emit)
@@ -262,15 +287,17 @@ class ClusterTopology(Topology):
         self._by_name: BoundedDict[Node] = BoundedDict()
         self._lock = threading.Lock()
         self._attempts = itertools.count()
-        # Stands for a slot's primary until that is known.
+        # Stands in for a key's primary until the Cluster's slots are known.
         self._seed = self._node(address(state.urls[0]))
 
     def _connect(self) -> Any:
+        """The Cluster client. It is made at the first command, as making it needs a server."""
         if self._cluster is None:
             cluster = self._discover()
             self._startup_nodes = cluster.nodes_manager.startup_nodes.copy()
             self._cluster = cluster
-        # redis-py 5 forgets a startup node for good at its first timeout, even the only one.
+        # redis-py 5 forgets a startup node for good at its first timeout, even the only one. Put
+        # them back, or it could never find the Cluster again.
         manager = self._cluster.nodes_manager
         if len(manager.startup_nodes) < len(self._startup_nodes):
             manager.startup_nodes = manager.startup_nodes | self._startup_nodes
@@ -285,7 +312,8 @@ class ClusterTopology(Topology):
             name = self._cluster.nodes_manager.slots_cache[_slot_of(key)][0].name
         except (AttributeError, LookupError, TypeError):
             return self._seed
-        if (node := self._by_name.get(name)) is None:
+        node = self._by_name.get(name)
+        if node is None:
             with self._lock:
                 node = self._by_name.get(name) or self._node(name)
                 self._by_name.put(name, node)
@@ -296,19 +324,21 @@ class ClusterTopology(Topology):
 
     def primaries(self) -> list[Node]:
         cluster = self._connect()
-        cluster.nodes_manager.initialize()  # a keyless command is never redirected, so look again
+        # A command without a key is never redirected, so the list of nodes must be current.
+        cluster.nodes_manager.initialize()
         slots = cluster.nodes_manager.slots_cache.values()
         owners = {nodes[0].name: nodes[0] for nodes in slots}
         pools = [ClientPool(cluster.get_redis_connection(owner)) for owner in owners.values()]
         return [_DirectClusterNode(pool, self._limits, self._seed.breaker) for pool in pools]
 
     def broadcaster(self, key: str) -> Hashable:
-        return None  # PUBLISH reaches every node
+        return None  # PUBLISH reaches every node, so one connection hears it all
 
     def connector(self, node: Node) -> Callable[[], Redis]:
         return self._subscribe_anywhere
 
     def _subscribe_anywhere(self) -> Redis:
+        """Open a listening connection. Each attempt tries the next node, as one may be down."""
         cluster = self._connect()
         nodes = cluster.get_nodes()
         node = nodes[next(self._attempts) % len(nodes)]
@@ -332,7 +362,10 @@ class _ClusterNode(Node):
 
 
 class _DirectClusterNode(_ClusterNode):
-    """One primary, addressed directly. It may be gone for good, so it is never probed."""
+    """A primary that is addressed directly, for SCAN and FLUSHDB.
+
+    It may have left the Cluster for good. So its errors open no breaker, which would never close.
+    """
 
     def failed(self, key: str, error: BaseException) -> None:
         pass

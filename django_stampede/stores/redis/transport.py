@@ -1,4 +1,9 @@
-"""Carrying a command to a node: by blocking, on `redis.asyncio`, or through a thread."""
+"""Carrying a command to a node.
+
+A sync caller blocks on the node's own pool. An async caller uses `redis.asyncio` connections that
+belong to its event loop. Where the options cannot be mapped to `redis.asyncio`, or the loop lasts
+only one call, the command goes to a thread that uses the blocking pool.
+"""
 
 import asyncio
 import contextvars
@@ -29,14 +34,20 @@ SLICES = 10
 
 
 class Transport:
+    """Blocks the calling thread. Its methods are coroutines that never suspend."""
+
     async def send(self, node: Node, key: str, command: RedisCommand, resend: bool = True) -> Any:
+        """The command's reply. Without `resend`, it is not repeated if it may have arrived."""
         return node.execute(key, command, resend)
 
     async def offload(self, work: Callable[[], T]) -> T:
+        """Run blocking work, in a way that does not hold up an event loop."""
         return work()
 
 
 class AsyncTransport(Transport):
+    """Suspends the calling task."""
+
     def __init__(self, async_pool: Callable[[Node], redis.asyncio.ConnectionPool | None]) -> None:
         self._async_pool = async_pool
         self._loops: dict[asyncio.AbstractEventLoop, _LoopState] = {}
@@ -46,7 +57,7 @@ class AsyncTransport(Transport):
     async def send(self, node: Node, key: str, command: RedisCommand, resend: bool = True) -> Any:
         loop = asyncio.get_running_loop()
         state = self._loops.get(loop)
-        # A loop that lasts one call would pay for a new connection each time.
+        # async_to_sync makes a loop for each call, which would pay for a new connection each time.
         if state is None and not is_short_lived(loop):
             state = await self._adopt(loop)
         if state is not None:
@@ -58,6 +69,7 @@ class AsyncTransport(Transport):
         queued = clock()
 
         def execute() -> Any:
+            # Give up if the server went down while this waited for a thread.
             node.breaker.check(since=queued)
             return node.execute(key, command, resend)
 
@@ -68,13 +80,15 @@ class AsyncTransport(Transport):
         try:
             return await asyncio.wrap_future(running)
         except asyncio.CancelledError:
-            # Let it land first, or the release that follows could overtake the claim it undoes.
+            # A command that has started must end before the caller goes on. Otherwise the release
+            # that a cancelled caller sends could overtake the claim that it is meant to undo.
             if not running.cancel():
                 with suppress(Exception):
                     await asyncio.wrap_future(running)
             raise
 
     async def _adopt(self, loop: asyncio.AbstractEventLoop) -> "_LoopState":
+        """Start to keep connections for this loop, and arrange to close them when it ends."""
         with self._lock:
             for closed in [known for known in self._loops if known.is_closed()]:
                 del self._loops[closed]
@@ -97,14 +111,15 @@ class AsyncTransport(Transport):
 
 
 class _AsyncPinnedPipeline(redis.asyncio.client.Pipeline):
-    """Uses a client's one connection, and leaves it to that client."""
+    """A pipeline on a pinned client's one connection, which stays with that client."""
 
     def __init__(self, pinned: redis.asyncio.Redis) -> None:
         super().__init__(pinned.connection_pool, pinned.response_callbacks, False, None)
         self.connection = pinned.connection
 
     async def reset(self) -> None:  # type: ignore[override]
-        self.connection = None  # or its finalizer would close it
+        # Let go of the connection, or the pipeline's finalizer would close it.
+        self.connection = None
 
 
 async def _pipelined(pinned: redis.asyncio.Redis, commands: Pipeline) -> list[Any]:
@@ -115,6 +130,8 @@ async def _pipelined(pinned: redis.asyncio.Redis, commands: Pipeline) -> list[An
 
 
 class _LoopState:
+    """One event loop's connections to each node. None means that the node needs a thread."""
+
     closer: AsyncGenerator[None, None]
 
     def __init__(self) -> None:
@@ -122,7 +139,7 @@ class _LoopState:
 
 
 class _AsyncConnections:
-    """A node's connections on one event loop."""
+    """A node's connections on one event loop: `Node` and `PinnedPool`, for `redis.asyncio`."""
 
     def __init__(self, node: Node, pool: redis.asyncio.ConnectionPool) -> None:
         self._node = node
@@ -152,13 +169,15 @@ class _AsyncConnections:
             await self._discard(self._idle.pop())
 
     async def _send(self, key: str, command: RedisCommand, resend: bool) -> Any:
+        """Use an idle connection if there is one, and a new one if the server has closed that."""
         if self._idle:
             pinned = self._idle.pop()
             try:
                 if resend:
                     return await self._use(pinned, command)
-                # Only a round trip shows that an idle connection is still open.
-                await self._use(pinned, ("EXISTS", key))  # an ACL may forbid PING
+                # This command must not be sent twice, so first make sure that the connection is
+                # still open. Only a round trip shows that. An ACL may forbid PING.
+                await self._use(pinned, ("EXISTS", key))
                 pinned = self._idle.pop()
             except (exceptions.ConnectionError, exceptions.ReadOnlyError):
                 await self.disconnect()
@@ -167,7 +186,9 @@ class _AsyncConnections:
         return await self._use(await self._open(), command)
 
     async def _open(self) -> Any:
-        # redis-py's timers run on while the loop is blocked. If ours is far behind, that was why.
+        """Connect, and try once more if the timeout was only due to a blocked event loop."""
+        # redis-py's timeout also counts time in which the loop was blocked, and ours does not. So
+        # if redis-py times out before ours is even half way, the server was not at fault.
         with LoopTimer(self._shortest_step / 2) as timer:
             try:
                 return await self._connect()
@@ -189,6 +210,7 @@ class _AsyncConnections:
         return pinned
 
     async def _use(self, pinned: Any, command: RedisCommand) -> Any:
+        """Send the command, then keep the connection for the next one, or close it if in doubt."""
         try:
             async with asyncio.timeout(None) as deadline:
                 with LoopTimer(self._timeout, partial(deadline.reschedule, 0)):
@@ -215,9 +237,11 @@ class _AsyncConnections:
 
 
 class LoopTimer:
-    """Counts in slices, one after another, so a blocked loop uses up one however long it stays so.
+    """A timeout that hardly counts the time in which the event loop was blocked.
 
-    A single timer would be overdue once the loop runs again, and beat a reply that came long ago.
+    After sync code has blocked the loop, an ordinary timer is overdue. It fires even though the
+    reply came long ago, and a healthy server is taken for dead. This one counts SLICES short
+    timers, one after another, so a block of any length uses up only one of them.
     """
 
     __slots__ = ("_handle", "_left", "_on_expiry", "_slice")

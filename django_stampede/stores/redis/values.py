@@ -1,4 +1,9 @@
-"""The ValueStore protocol on Redis."""
+"""Reading and writing values on Redis.
+
+Hits come through `get`, `get_with_clock` and `read`, so these spell out their usual case rather
+than calling helpers. Every write and removal also revokes the key's lease. A build that began
+before the write then cannot commit over it.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,7 +35,7 @@ LARGE_VALUE = 50_000
 
 
 class RedisValues(RedisLeases):
-    """Each write revokes its key's lease."""
+    """The values, read from the LOCAL tier, a replica or the primary."""
 
     async def get(self, key: str, source: store.Source) -> bytes | None:
         topology = self._topology
@@ -40,13 +45,15 @@ class RedisValues(RedisLeases):
         return await self._send(node, key, ("GET", key))  # type: ignore[no-any-return]
 
     async def get_with_clock(self, key: str, source: store.Source) -> Sequence[bytes | None]:
-        node, clock = self._topology.only, self._names.clock
+        """The value and the ledger's clock, in one command where one server has both."""
+        node = self._topology.only
+        clock_key = self._names.clock
         if node and source == "local" and (tier := self._servers.tiers.get(node)):
-            if (raw := tier.get(key)) and (time := tier.peek(clock)):
+            if (raw := tier.get(key)) and (time := tier.peek(clock_key)):
                 return raw, time
         elif node and not node.enforces_slots:
             try:
-                return await self._send(node, key, ("MGET", key, clock))  # type: ignore[no-any-return]
+                return await self._send(node, key, ("MGET", key, clock_key))  # type: ignore[no-any-return]
             except exceptions.RedisError as error:
                 if not (is_cross_slot(error) or is_migrating(error)):
                     raise
@@ -55,12 +62,14 @@ class RedisValues(RedisLeases):
     async def read(
         self, keys: Sequence[str], tags: Sequence[str], source: store.Source
     ) -> list[bytes | None]:
-        names, node = [*keys, *map(self._names.tag, tags)], self._topology.only
+        names = [*keys, *map(self._names.tag, tags)]
+        node = self._topology.only
         found: list[bytes | None]
         if node and 0 < len(names) <= BATCH:
             if source == "replica" or self._servers.tiers or node.enforces_slots:
                 found = await self._read_group(names, source)
-            else:  # the usual hit, which is spared three calls
+            else:
+                # The usual hit. `_read_group` would send the same MGET, three calls deeper.
                 try:
                     found = await self._send(node, names[0], ("MGET", *names))
                 except exceptions.RedisError as error:
@@ -73,12 +82,14 @@ class RedisValues(RedisLeases):
             for group in self._by_node(names):
                 by_name.update(zip(group, await self._read_group(group, source), strict=True))
             found = [by_name[name] for name in names]
+        # A tag's key also counts its pins, which are no part of the generation.
         for index in range(len(keys), len(names)):
             if raw := found[index]:
                 found[index] = raw[:GENERATION_SIZE]
         return found
 
     async def _read_group(self, keys: list[str], source: store.Source) -> list[bytes | None]:
+        """Read keys of one server, taking from its LOCAL tier those that it has."""
         topology = self._topology
         node = topology.replica(keys[0]) if source == "replica" else topology.primary(keys[0])
         if source == "local" and (tier := self._servers.tiers.get(node)):
@@ -96,18 +107,19 @@ class RedisValues(RedisLeases):
     async def _read_and_copy(
         self, tier: LocalTier, node: Node, keys: list[str]
     ) -> list[bytes | None]:
-        claim = tier.expect(keys)
+        """Read from the server, and keep copies in the LOCAL tier until the keys expire."""
+        ticket = tier.expect(keys)
         copies: list[tuple[str, bytes | None, float]] = [(key, None, 0) for key in keys]
         try:
             found = await self._mget(node, keys)
-            if claim and any(found):
+            if ticket and any(found):
                 asked_at = clock()
                 pttls = await self._for_each(node, "PTTL", keys)
                 expiries = [expiry(asked_at, pttl) for pttl in pttls]
                 copies = list(zip(keys, found, expiries, strict=True))
         finally:
-            if claim:
-                tier.fill(claim, copies)
+            if ticket:
+                tier.fill(ticket, copies)
         return found
 
     async def probe(self, key: str, source: store.Source) -> Probe:
@@ -119,15 +131,19 @@ class RedisValues(RedisLeases):
         self, values: Mapping[str, bytes], ttl: float | None, condition: store.Condition = "always"
     ) -> int:
         script = scripts.WRITE_ONCE if condition == "absent" else scripts.WRITE
+        # A plain set() or delete() is quicker as plain commands than as a script.
         if len(values) == 1 and ttl is not None and condition == "always":
             ((key, value),) = values.items()
             px = () if ttl == math.inf else ("PX", to_ms(ttl))
             command = ("SET", key, value, *px) if ttl else ("DEL", key)
-            if await self._is_one_server():  # elsewhere only a script is sure to find the lease
+            # Behind a proxy, a plain DEL of the lease may go to another shard than the one on which
+            # the scripts keep it. So this is for one server only.
+            if await self._is_one_server():
                 return await self._revoke_and_send(key, command)
             if len(value) > LARGE_VALUE:
                 return await self._revoke_then_send(key, command)
-        head, written = (self._names.channel, to_ms(ttl), condition), 0
+        head = self._names.channel, to_ms(ttl), condition
+        written = 0
 
         def call(group: list[str]) -> ScriptCall:
             return script, self._names.with_leases(group), (*head, *map(values.__getitem__, group))
@@ -135,6 +151,7 @@ class RedisValues(RedisLeases):
         for group, reply in await self._try_per_group(list(values), call):
             if is_migrating(reply):
                 # While a slot migrates, a script can name two keys only if both exist on one node.
+                # So revoke the lease and write the value in separate steps.
                 for key in group:
                     await super().revoke([key])
                     written += await self._run(script, [key], (*head, values[key]))
@@ -145,7 +162,8 @@ class RedisValues(RedisLeases):
         return written
 
     async def revoke(self, keys: Sequence[str]) -> None:
-        # The value's key comes first, as a proxy finds the lease's shard by it.
+        # The script is given each value's key too, though it leaves the value alone: a proxy picks
+        # the shard by the first key, and the lease is on the value's shard.
         def call(group: list[str]) -> ScriptCall:
             args = self._names.channel, "untouched", "always", *[b""] * len(group)
             return scripts.WRITE, self._names.with_leases(group), args
@@ -156,22 +174,28 @@ class RedisValues(RedisLeases):
             elif isinstance(reply, Exception):
                 raise reply
 
-    # These two revoke first, or a rebuild that is replacing these same bytes could still commit.
-
     async def _revoke_and_send(self, key: str, command: RedisCommand) -> int:
-        node, commands = self._topology.primary(key), (("DEL", self._names.lease(key)), command)
+        """Delete the lease and then write, in one round trip to one server.
+
+        The lease goes first. Otherwise a build could commit between the two commands, if the write
+        happened to leave the very bytes that the build set out to replace.
+        """
+        node = self._topology.primary(key)
+        commands = ("DEL", self._names.lease(key)), command
         try:
             had_lease, written = replies = await self._send(node, key, Pipeline(commands))
         finally:
             self._servers.forget([key])
         if had_lease == 1:
-            with suppress(exceptions.RedisError):  # waiters also look for themselves
+            # The wake-up is only a hint, as waiters also check for themselves.
+            with suppress(exceptions.RedisError):
                 await self._run(scripts.WAKE, [key], [self._names.channel], node)
         if isinstance(written, Exception):
             node.failed(key, written)
         return int(raise_first_error(replies)[1])
 
     async def _revoke_then_send(self, key: str, command: RedisCommand) -> int:
+        """Like `_revoke_and_send`, in two round trips, which works on any topology."""
         await self.revoke([key])
         try:
             return int(await self._send(self._topology.primary(key), key, command))
@@ -189,7 +213,8 @@ class RedisValues(RedisLeases):
             doomed = (key for key in keys if not key.startswith(names.helpers))
             return await self.write(dict.fromkeys(doomed, b""), 0)
 
-        # Leases first: a rebuild that commits before its lease is found leaves a value to find.
+        # Revoke the leases first. A build that commits before the scan reaches its lease then
+        # leaves a value, which the second scan finds.
         nodes = await self._transport.offload(self._topology.primaries)
         for node in nodes:
             await self._scan(node, names.lease_pattern(pattern), max(batch, BATCH), revoke)

@@ -1,14 +1,19 @@
--- ARGV: channel, token, lease ms, grace ms, what to obey, basis to overrule, then per key: the
--- fingerprint seen, and the caller's age in ms, or '' if she takes no hand-off.
+-- Takes each key's lease, or says why not.
+-- ARGV: channel, token, lease ms, grace ms, which recorded failures to obey, and the basis of a
+-- failure to ignore. Then for each key: the fingerprint that the caller saw, and the age of its
+-- call in ms, or '' if it takes no hand-off.
+-- Returns for each key: the verdict, a time in ms, the failures in a row, and any details.
 local CHANGED, WON, HELD, BLOCKED, HANDED = 0, 1, 2, 3, 4
 local token, obey, overrule = ARGV[2], ARGV[5], ARGV[6]
 
--- Both times are cut to whole milliseconds, so a run must be younger by more than one.
+-- Whether a run began after the call did. Both times are cut to whole milliseconds, so it must be
+-- later by more than one.
 local function is_younger(granted, now, age)
   return granted and age and granted > now - age + 1
 end
 
--- A finished run that the caller may take, or else how long one that she may take has left.
+-- Returns the answer if a finished run's result will do for this caller. Otherwise returns nil, and
+-- the ms left to a run under way whose result will do, if there is one.
 local function offer(handoff, age)
   local now = age and clock(handoff)
   if not now then return end
@@ -30,11 +35,13 @@ local function claim(key, lease, handoff, seen, age)
   local owner, grace, waited, blocks, message, basis, granted, failures = unpack(redis.call(
     'HMGET', lease, 'owner', 'grace', 'waited', 'blocks', 'error', 'basis', 'granted', 'failures'))
   failures = tonumber(failures or 0)
+  -- The owner is this caller if the claim is being sent a second time.
   local handed, awaited_for = offer(handoff, owner ~= token and age)
   if handed then return handed end
   if current_fingerprint(key) ~= seen then return {CHANGED, 0, 0} end
   local left = time_left(lease, grace)
   if left > 0 and owner and owner ~= token then
+    -- A refresh obeys the backoff, and does not wait. Any other caller does, and asks to be woken.
     if obey ~= 'backoff' then
       allow_when_full(lease)
       if not waited then redis.call('HSET', lease, 'waited', 1) end
@@ -45,8 +52,10 @@ local function claim(key, lease, handoff, seen, age)
     end
     return {HELD, left, failures}
   end
-  -- That run's lease was revoked. A new one would only end later.
+  -- A run whose result will do is still going, though its lease was revoked. Wait for it, as a new
+  -- run would only end later.
   if awaited_for then return {HELD, awaited_for, failures} end
+  -- The last run failed, and the pause after that is not over.
   if left > 0 and not owner and (obey == blocks or obey == 'backoff') and basis ~= overrule then
     return {BLOCKED, left, failures, message, basis}
   end

@@ -1,4 +1,6 @@
--- KEYS: a sorted set. ARGV: its lifetime in ms, its most members, then each count with its label.
+-- Adds to one sheet of statistics. If the sheet has too many labels, the rarer half is dropped.
+-- KEYS: the sheet, a sorted set. ARGV: its ttl in ms, its most labels, then each count and its
+-- label.
 local sheet, limit = KEYS[1], tonumber(ARGV[2])
 for i = 3, #ARGV, 2 do
   redis.call('ZINCRBY', sheet, ARGV[i], ARGV[i + 1])

@@ -1,16 +1,25 @@
--- KEYS: the clock, the ledger, and a name that is only used to read the time.
--- ARGV: an unused epoch, the caller's epoch and stamp, how many tables were written, those tables,
--- then the tables to watch. It is safe to send twice.
--- The ledger is a sorted set, so that all of it is lost or none:
---   'w' .. table   the stamp of its last write
---   'r' .. table   0, if it is watched
---   'e' .. epoch   -1
---   'last'         the last stamp given out
+-- Records writes to tables, and returns the writes that the caller has not heard of. It is safe to
+-- send twice.
+--
+-- A stamp is the server's time in microseconds, forced to increase. The epoch is a random name for
+-- this ledger, which changes if its history is lost. The clock is a small key that changes whenever
+-- a watched table is written, so that a hit need read nothing else.
+--
+-- KEYS: the clock, the ledger, and a spare key that is only used to read the time.
+-- ARGV: a new epoch in case one is needed, the epoch and the stamp that the caller knows, how many
+-- tables were written, those tables, and then the tables to watch.
+--
+-- The ledger is one sorted set, so that an eviction takes all of it or none. Its members are:
+--   'w' .. table   scored with the stamp of the table's last write
+--   'r' .. table   scored 0, if the table is watched
+--   'e' .. epoch   scored -1
+--   'last'         scored with the last stamp that was given out
 local clock_key, ledger, known, count = KEYS[1], KEYS[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 
 local function text(stamp) return string.format('%.0f', stamp) end
 
--- The removal comes first, for a server that is full. Stamps increase also where the time is unknown.
+-- Read the time from a key that is made for the purpose. The removal comes first so that a full
+-- server takes the writes. Where the time cannot be read, stamps simply count up.
 redis.call('DEL', KEYS[3])
 redis.call('SET', KEYS[3], '', 'PX', 60000)
 local now = (clock(KEYS[3]) or 0) * 1000.0
@@ -19,13 +28,15 @@ redis.call('DEL', KEYS[3])
 local last = tonumber(redis.call('ZSCORE', ledger, 'last') or '0')
 local epoch = redis.call('ZRANGEBYSCORE', ledger, -1, -1)[1]
 epoch = epoch and string.sub(epoch, 2)
--- A caller who knows a later stamp shows that a restart or a failover has lost writes.
+-- Start a new ledger if there is none, or if the caller knows a later stamp than it has. That shows
+-- that a restart or a failover has lost writes.
 local has_moved = not epoch or (epoch == ARGV[2] and last < known)
 local stamp = text(math.max(now, last + 1, known + 1))
 if has_moved then
   epoch = ARGV[1]
   redis.call('DEL', ledger)
-  redis.call('ZADD', ledger, -1, 'e' .. epoch, stamp, 'w*')  -- any table may just have been written
+  -- 'w*' says that any table may just have been written.
+  redis.call('ZADD', ledger, -1, 'e' .. epoch, stamp, 'w*')
 end
 redis.call('ZADD', ledger, stamp, 'last')
 

@@ -1,10 +1,12 @@
--- A lock is a plain string under the caller's key, as redis-py's is.
--- ARGV: channel, action, token, ms (0 is no expiry).
+-- Named locks. A lock is its holder's token under the caller's key, as redis-py's is.
+-- ARGV: channel, action, token, and a time in ms, where 0 is no expiry. Returns 1 if it worked.
+-- The actions are 'take', 'take_unique', 'release', 'force' (release it whoever holds it), 'extend'
+-- (add to the time left) and 'reset' (replace the time left).
 local key, action, token, ttl = KEYS[1], ARGV[2], ARGV[3], ARGV[4]
 local holder = redis.call('GET', key)
 
 if action == 'take' or action == 'take_unique' then
-  -- A token of this attempt's own is there already if the command was sent twice.
+  -- No other attempt has a unique token. If it is there, this command was sent twice.
   if holder then return (action == 'take_unique' and holder == token) and 1 or 0 end
   if ttl == '0' then redis.call('SET', key, token) else redis.call('SET', key, token, 'PX', ttl) end
   return 1

@@ -1,13 +1,22 @@
--- Stands before each script that handles values and their leases. ARGV[1] is the wake-up channel.
--- Such scripts take KEYS in pairs: a value's key, then its lease's. All are safe to send twice.
+-- Helpers for the scripts that handle values and their leases. All of those take the wake-up
+-- channel as ARGV[1].
+--
+-- A lease is a hash beside its value. While a build runs it has:
+-- "owner", the holder's token; "granted", the server's time of the claim; "waited", if another
+-- process wants a wake-up; and "grace", the ms by which the key outlives the lease.
+-- After a failure it has no owner, and holds what release.lua records.
+-- An entry ends in a trailer, whose last bytes are MAGIC. Its last TAIL bytes differ for each
+-- write.
 local MAGIC, TAIL = '\245Stp', 40
 local unpack = unpack or table.unpack
 
+-- A short name for exactly these bytes. It must agree with fingerprint_of() in core/entry.py.
 local function fingerprint_of(bytes)
   if string.sub(bytes, -4) == MAGIC then return string.sub(bytes, -TAIL) end
   return redis.sha1hex(bytes)
 end
 
+-- The fingerprint of what the key holds, or '' if nothing. Of an entry it reads only the tail.
 local function current_fingerprint(key)
   local value = redis.call('GETRANGE', key, -TAIL, -1)
   if string.sub(value, -4) ~= MAGIC then value = redis.call('GET', key) end
@@ -23,26 +32,30 @@ local function store(key, value, ttl)
   return 1
 end
 
--- Returns 1 if another process was waiting. pcall, because an ACL may forbid the channel.
+-- Wakes the key's waiters, if there are any, and returns 1 if so. It uses pcall because an ACL may
+-- forbid the channel, and waiters also check for themselves.
 local function wake(key, waited)
   if not waited then return 0 end
   redis.pcall('PUBLISH', ARGV[1], key)
   return 1
 end
 
+-- Removes the lease, whoever holds it, and with it any record of a failure.
 local function end_lease(key, lease)
   local state = redis.call('HMGET', lease, 'grace', 'waited')
   if state[1] then redis.call('DEL', lease) end
   return wake(key, state[2])
 end
 
--- A lease key outlives its lease, or its backoff, by `grace`.
+-- The ms until the lease, or the pause after a failure, is over. The key itself lasts `grace`
+-- longer: a holder whose lease has lapsed may still commit if nobody has taken or revoked it.
 local function time_left(lease, grace)
   return grace and redis.call('PTTL', lease) - grace or 0
 end
 
--- A full server refuses only a script's first write, and never a removal. Leases are small, and
--- a full cache is when the database needs them most.
+-- Lets the script write on a server that is out of memory. Such a server refuses only a script's
+-- first write, and never a removal, so remove a field that does not exist. Leases are small, and
+-- the database needs them most when the cache is full.
 local function allow_when_full(lease)
   redis.call('HDEL', lease, '')
 end

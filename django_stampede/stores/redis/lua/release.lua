@@ -1,6 +1,11 @@
--- ARGV: channel, token, and 'done', 'queued' or 'failed'. After a failure: message, error_ttl,
--- basis, first and longest backoff, how long to remember it, and how long it counts where there
--- is no value. Times are in ms.
+-- Ends the caller's leases without writing a value.
+-- ARGV: channel, token, and why: 'done', 'queued' for a permit, or 'failed'. After 'failed' come
+-- the message, error_ttl, the basis, the first and the longest backoff, how long to remember the
+-- failure after its backoff, and how long it counts if there is no value. Times are in ms.
+-- Returns for each key: whether the lease was still the caller's, and whether anyone was waiting.
+--
+-- Records a failure under the lease's key. An error_ttl stops every caller for that long. Without
+-- one, refreshes back off, for twice as long after each failure in a row.
 local function record(key, lease, failures)
   local error_ttl, _, first, longest, memory, counts_for = unpack(ARGV, 5, 10)
   local blocks, pause = 'error_ttl', tonumber(error_ttl)
@@ -26,7 +31,8 @@ local function release(key, lease)
   redis.call('DEL', lease)
   if ARGV[3] == 'failed' then
     record(key, lease, (failures or 0) + 1)
-  elseif ARGV[3] == 'queued' and failures then  -- nothing ran, so the count stands
+  elseif ARGV[3] == 'queued' and failures then
+    -- Nothing ran, so keep the count of earlier failures.
     redis.call('HSET', lease, 'failures', failures)
     redis.call('PEXPIRE', lease, 60000)
   end

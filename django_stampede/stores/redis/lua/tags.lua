@@ -1,9 +1,18 @@
--- A tag key holds "<hard token><soft token> <pins> <slack>". A pin keeps it for a rebuild whose
--- TTL is not known yet. Slack is the part of its PTTL that only pins need; the last pin to go
--- takes it along, so a tag expires with its longest-lived entry.
--- ARGV: the action, a time in ms or 'never', then per key a generation and whether it was pinned.
+-- Reads and changes tags. Returns each one's generation, or '' if it has none.
+--
+-- A tag's key holds "<hard token><soft token> <pins> <slack>". It must last as long as any entry
+-- with that tag. A build does not know its entry's ttl yet, so it pins the key for the longest that
+-- a build may take. Slack is the part of the PTTL that only pins need. The last pin to go takes the
+-- slack with it, so a tag expires with its longest-lived entry.
+--
+-- ARGV: the action, a time in ms or 'never', then for each key a generation and whether it was
+-- pinned. The actions are:
+-- 'pin': add a pin. If the tag does not exist, it gets the given generation.
+-- 'soften': replace the soft token with the given one's.
+-- 'settle': if the hard token is still the given one's, unpin, and keep the key for the time.
 local action, ttl = ARGV[1], tonumber(ARGV[2])
 
+-- `needed` is the ms for which entries need the key, or nil for ever. `kept` includes the slack.
 local function save(key, generation, pins, needed, kept)
   local text = string.format('%s %d %d', generation, pins, needed and kept - needed or 0)
   if not needed then redis.call('SET', key, text)

@@ -1,2 +1,3 @@
--- For a lease that a plain DEL has ended. A script, as a proxy may hang up on PUBLISH.
+-- Wakes the waiters of a lease that a plain DEL has ended. It is a script because a proxy may hang
+-- up on a plain PUBLISH.
 return wake(KEYS[1], true)

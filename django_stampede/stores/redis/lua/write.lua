@@ -1,6 +1,8 @@
--- ARGV: channel, ttl, condition ('always', 'absent', 'present' or a fingerprint), then a value per key.
--- With 'untouched' for a ttl, it only ends the leases.
--- A single key may come without its lease, which the caller has then revoked already.
+-- Writes or removes values, and revokes their leases. Returns how many it wrote or removed.
+-- KEYS: each value's key, followed by its lease. A single key may come without its lease, if the
+-- caller has revoked that already.
+-- ARGV: channel, ttl, a condition, then a value for each key. The condition is 'always', 'absent',
+-- 'present' or a fingerprint. With 'untouched' as the ttl, it only revokes the leases.
 local condition = ARGV[3]
 local written = 0
 for i = 1, #ARGV - 3 do
