@@ -22,6 +22,7 @@ from redis.connection import parse_url
 
 from django_stampede.runtime.primitives import ForkSafeLock
 
+logger = logging.getLogger("django_stampede")
 # Pool arguments that need nothing from the pool once a connection is open, and that mean the same
 # to redis.asyncio. With any other, commands go through redis-py's own pool.
 _PLAIN = frozenset({
@@ -40,13 +41,13 @@ _INHERITED_ONLY = frozenset(
 _RESP3_ONLY = ("maint", "orig_", "oss_cluster_maint")
 # Older versions of redis.asyncio know these by name only.
 _CERT_REQS = {ssl.CERT_NONE: "none", ssl.CERT_OPTIONAL: "optional", ssl.CERT_REQUIRED: "required"}
-logger = logging.getLogger("django_stampede")
 # redis-py has had streaming providers since 5.3.
 _STREAMING = getattr(credentials, "StreamingCredentialProvider", ())
 # The OPTIONS in which a credential provider can stand.
-_ARGUMENTS = ("CONNECTION_POOL_KWARGS", "REDIS_CLIENT_KWARGS")
+_MAY_HAVE_PROVIDER = ("CONNECTION_POOL_KWARGS", "REDIS_CLIENT_KWARGS")
+# The one relay of each streaming provider, by the provider's id.
 _relays: dict[int, "TokenRelay"] = {}
-_making = ForkSafeLock()
+_making_relay = ForkSafeLock()
 
 
 def for_own_use(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,7 +148,7 @@ class TokenRelay(credentials.CredentialProvider):
 def with_relay(options: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of django-redis' OPTIONS, with a relay in place of each streaming provider."""
     relayed = dict(options)
-    for name in _ARGUMENTS:
+    for name in _MAY_HAVE_PROVIDER:
         provider = options.get(name, {}).get("credential_provider")
         if isinstance(provider, _STREAMING):
             relay = _relays.get(id(provider)) or _new_relay(provider)
@@ -157,7 +158,7 @@ def with_relay(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _new_relay(provider: object) -> TokenRelay:
     # A second relay would replace the first as the provider's listener.
-    with _making.current:
+    with _making_relay.current:
         return _relays.get(id(provider)) or _relays.setdefault(id(provider), TokenRelay(provider))
 
 

@@ -19,6 +19,7 @@ class Script:
         self.resend = resend
 
 
+# Values, tags and locks
 STATUS = Script("prelude", "status", writes=False)
 WRITE = Script("prelude", "write")
 # For add(). If it were sent again after it got through, it would find its own value, and report
@@ -30,13 +31,14 @@ PROBE = Script("probe", writes=False)
 MARK = Script("mark", writes=False)
 INCREMENT = Script("increment", resend=False)
 TAGS = Script("tags")
+NOTICE = Script("notice", writes=False)
 LOCK = Script("lock", writes=False)
+# Leases and permits
 CLAIM = Script("prelude", "clock", "handoff", "claim", writes=False)
 RENEW = Script("prelude", "clock", "handoff", "renew", writes=False)
 COMMIT = Script("prelude", "clock", "handoff", "commit")
 RELEASE = Script("prelude", "clock", "handoff", "release", writes=False)
 PERMITS = Script("clock", "permits", writes=False)
-NOTICE = Script("notice", writes=False)
 # It may change the ledger's clock, but a LOCAL copy of that need not be dropped: the script's reply
 # already tells this process all that the new clock would.
 LEDGER = Script("clock", "ledger", writes=False)

@@ -46,6 +46,7 @@ from django_stampede.stores.redis.pools import (
     close_idle,
 )
 
+# The defaults for our own connections, where OPTIONS gives none.
 SOCKET_TIMEOUT = 5.0
 CONNECTIONS = 50
 POOL_TIMEOUT = 20.0

@@ -29,7 +29,9 @@ from django_stampede.stores.redis.pools import (
 )
 
 T = TypeVar("T")
+# The most threads that carry commands for async callers who cannot use `redis.asyncio`.
 THREADS = 16
+# How many short timers a `LoopTimer` is made of.
 SLICES = 10
 
 

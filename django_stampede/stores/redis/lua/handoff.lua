@@ -3,11 +3,14 @@
 --
 -- If a key is invalidated more often than it can be built, no build ever commits, and waiters in
 -- other processes would starve. But a waiter may use the result of any run that began after its own
--- call did, even one that was revoked. The hand-off carries that result to it.
+-- call did, even a revoked one. The hand-off carries that result to it.
 --
 -- It is a hash that no invalidation touches, and exists only while someone waits for such a run:
--- "run:TOKEN" holds when that run's lease was granted, and when it lapses.
--- "value" holds the result of the latest run to finish, and "granted" when that run began.
+--   run:TOKEN   when that run's lease was granted, and when it lapses
+--   value       the result of the finished run that began last
+--   granted     when that run began
+
+-- The ms for which a result waits to be fetched.
 local HANDOFF_KEPT = 2000
 
 local function keep_for(handoff, ms)

@@ -1,12 +1,14 @@
 -- Helpers for the scripts that handle values and their leases. All of those take the wake-up
 -- channel as ARGV[1].
 --
--- A lease is a hash beside its value. While a build runs it has:
--- "owner", the holder's token; "granted", the server's time of the claim; "waited", if another
--- process wants a wake-up; and "grace", the ms by which the key outlives the lease.
+-- A lease is a hash beside its value. While a build runs, its fields are:
+--   owner     the holder's token
+--   granted   the server's time of the claim
+--   waited    set if another process wants a wake-up
+--   grace     the ms by which the key outlives the lease
 -- After a failure it has no owner, and holds what release.lua records.
--- An entry ends in a trailer, whose last bytes are MAGIC. Its last TAIL bytes differ for each
--- write.
+
+-- An entry ends in MAGIC, and its last TAIL bytes differ for each write.
 local MAGIC, TAIL = '\245Stp', 40
 local unpack = unpack or table.unpack
 
@@ -23,7 +25,8 @@ local function current_fingerprint(key)
   return value and fingerprint_of(value) or ''
 end
 
--- ttl is milliseconds, 'never', 'keep', or '0' to remove. Returns 0 if there was nothing to remove.
+-- Writes a value. The ttl is in ms, or 'never', 'keep', or '0' to remove the key. Returns 0 if there
+-- was nothing to remove.
 local function store(key, value, ttl)
   if ttl == '0' then return redis.call('DEL', key) end
   if ttl == 'never' then redis.call('SET', key, value)

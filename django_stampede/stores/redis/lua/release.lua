@@ -3,7 +3,7 @@
 -- the message, error_ttl, the basis, the first and the longest backoff, how long to remember the
 -- failure after its backoff, and how long it counts if there is no value. Times are in ms.
 -- Returns for each key: whether the lease was still the caller's, and whether anyone was waiting.
---
+
 -- Records a failure under the lease's key. An error_ttl stops every caller for that long. Without
 -- one, refreshes back off, for twice as long after each failure in a row.
 local function record(key, lease, failures)

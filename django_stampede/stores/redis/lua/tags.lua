@@ -7,9 +7,9 @@
 --
 -- ARGV: the action, a time in ms or 'never', then for each key a generation and whether it was
 -- pinned. The actions are:
--- 'pin': add a pin. If the tag does not exist, it gets the given generation.
--- 'soften': replace the soft token with the given one's.
--- 'settle': if the hard token is still the given one's, unpin, and keep the key for the time.
+--   pin      add a pin; a tag that does not exist gets the given generation
+--   soften   replace the soft token with that of the given generation
+--   settle   if the hard token is still the given one, unpin, and keep the key for the given time
 local action, ttl = ARGV[1], tonumber(ARGV[2])
 
 -- `needed` is the ms for which entries need the key, or nil for ever. `kept` includes the slack.
