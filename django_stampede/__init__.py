@@ -1,7 +1,7 @@
 """Rebuild an expired cache key once, not once per request."""
 
 from django_stampede.backends.aliases import get_cache
-from django_stampede.core.dependencies import add_tags
+from django_stampede.core.capture import add_tags
 from django_stampede.core.entry import EntryInfo
 from django_stampede.decorators import cache_exempt, cache_flexible
 from django_stampede.exceptions import (

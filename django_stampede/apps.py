@@ -1,8 +1,8 @@
 from django.apps import AppConfig
 from django.core import checks
 
+from django_stampede import hooks
 from django_stampede.checks import check_caches, check_pages
-from django_stampede.tracking import hooks
 from django_stampede.tracking.checks import check_tracking
 
 

@@ -13,7 +13,7 @@ from django_stampede import conf
 from django_stampede.backends.aliases import StampedeBackend
 from django_stampede.cache import HERD_CLIENT_PROBLEM
 from django_stampede.cluster import ClusterClient
-from django_stampede.pages.config import SiteSettings
+from django_stampede.conf.pages import SiteSettings
 
 MIDDLEWARE = "django_stampede.middleware.FlexibleCacheMiddleware"
 

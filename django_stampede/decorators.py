@@ -1,3 +1,5 @@
+"""`@cache_flexible` and `@cache_exempt`."""
+
 import asyncio
 import inspect
 import sys
@@ -11,24 +13,22 @@ from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest, HttpResponseBase
 
 from django_stampede import conf
-from django_stampede.core.lifetimes import Seconds, Ttl, parse_lifetime
+from django_stampede.conf.lifetimes import Seconds, Ttl, parse_lifetime
 from django_stampede.core.options import UNSET, JitterArg, Unset, parse_max_lag
 from django_stampede.core.tags import Tags, parse_tags
 from django_stampede.hooks import private
 from django_stampede.keying import Unkeyable, dotted_name, spell
-from django_stampede.pages.config import Policy
+from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.flags import DECORATED, EXEMPT, HANDLED, WATCHED
-from django_stampede.pages.outcome import Bypassed
+from django_stampede.pages.outcome import bypass
 from django_stampede.pages.replay import template_response_hooks
 from django_stampede.pages.serve import respond, serve
-from django_stampede.pages.visit import Render, ViewCall
+from django_stampede.pages.visit import Args, Kwargs, RunView, ViewCall
 from django_stampede.runtime.executors import drive
-from django_stampede.visitor.rules import authenticators_of, has_unknown_authenticator
+from django_stampede.visitor.identity import authenticators_of, has_unknown_authenticator
 
 View = TypeVar("View", bound=Callable[..., Any])
-Args = tuple[object, ...]
-Kwargs = dict[str, object]
-Handler = Callable[[object, Render, bool, Args, Kwargs], Coroutine[Any, Any, HttpResponseBase]]
+Handler = Callable[[object, RunView, bool, Args, Kwargs], Coroutine[Any, Any, HttpResponseBase]]
 
 
 def cache_flexible(
@@ -59,7 +59,7 @@ def cache_flexible(
     if not (vary_on is None or callable(vary_on) or isinstance(vary_on, str)):
         vary_on = list(vary_on) if isinstance(vary_on, Iterable) else [vary_on]
     policy_for = partial(
-        Policy,
+        PagePolicy,
         ttl,
         cache=cache,
         key_prefix=key_prefix,
@@ -78,7 +78,7 @@ def cache_flexible(
         unknown = has_unknown_authenticator(authenticators_of(owner or view))
 
         async def handle(
-            request: object, render: Render, is_async: bool, args: Args, kwargs: Kwargs
+            request: object, render: RunView, is_async: bool, args: Args, kwargs: Kwargs
         ) -> HttpResponseBase:
             if not isinstance(request, HttpRequest):
                 raise _misplaced(view, request)
@@ -107,13 +107,13 @@ def cache_exempt(view: View) -> View:
     """Keep FlexibleCacheMiddleware from caching this view."""
 
     async def handle(
-        request: object, render: Render, is_async: bool, args: Args, kwargs: Kwargs
+        request: object, render: RunView, is_async: bool, args: Args, kwargs: Kwargs
     ) -> HttpResponseBase:
         request = private.unwrap_drf_request(request)
         if not isinstance(request, HttpRequest):
             raise _misplaced(view, request)
         setattr(request, EXEMPT, True)
-        return await respond(request, render, Bypassed("exempt"))
+        return await respond(request, render, bypass("exempt"))
 
     return _wrap(view, handle, "cache_exempt")
 
@@ -166,7 +166,7 @@ def _wrap(view: View, handle: Handler, decorator: str) -> View:
     return cast(View, wrapper)
 
 
-async def _rendered(request: HttpRequest, render: Render, is_async: bool) -> Any:
+async def _rendered(request: HttpRequest, render: RunView, is_async: bool) -> Any:
     """A TemplateResponse reads the request while it renders, so that must happen in our sight."""
     response: Any = await render()
     if asyncio.iscoroutine(response):

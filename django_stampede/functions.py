@@ -19,9 +19,9 @@ from django.core.cache import DEFAULT_CACHE_ALIAS
 from django_stampede import conf
 from django_stampede.backends import writes
 from django_stampede.backends.aliases import get_cache_unless_dummy
+from django_stampede.conf.lifetimes import Seconds, TtlOrWindows
 from django_stampede.core.fetch import fetch_value
 from django_stampede.core.handle import Handle
-from django_stampede.core.lifetimes import Seconds, TtlOrWindows
 from django_stampede.core.options import (
     UNSET,
     JitterArg,

@@ -1,23 +1,25 @@
+"""`FlexibleCacheMiddleware`."""
+
 from collections.abc import Callable
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest
 
-from django_stampede.pages import status
-from django_stampede.pages.config import Policy, site_settings
-from django_stampede.pages.counting import count_bypass
+from django_stampede import hooks
+from django_stampede.conf.pages import site_settings
+from django_stampede.pages.config import PagePolicy
+from django_stampede.pages.counting import count_request
 from django_stampede.pages.flags import DECORATED, STATUS
-from django_stampede.pages.outcome import Bypassed
+from django_stampede.pages.headers import CACHE_NAME, STATUS_HEADER, report_status
+from django_stampede.pages.outcome import bypass
 from django_stampede.pages.pausing import PAUSED, interrupt, pause, resume
 from django_stampede.pages.serve import serve
-from django_stampede.pages.visit import ViewCall
+from django_stampede.pages.visit import Args, Kwargs, ViewCall
 from django_stampede.runtime.executors import drive
 from django_stampede.runtime.shield import Shield
-from django_stampede.visitor.rules import authenticators_of, has_unknown_authenticator
+from django_stampede.visitor.identity import authenticators_of, has_unknown_authenticator
 
-Args = tuple[object, ...]
-Kwargs = dict[str, object]
 _SHIELD = "_stampede_shield"
 _STEPS = "_stampede_steps"
 
@@ -29,6 +31,7 @@ class FlexibleCacheMiddleware:
     async_capable = True
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        hooks.install()
         self.get_response = get_response
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
@@ -41,7 +44,8 @@ class FlexibleCacheMiddleware:
         if request.method not in ("GET", "HEAD"):
             return self._respond(request)
         # Django, not we, runs the view. So the whole call is what must outlive a hang-up.
-        setattr(request, _SHIELD, shield := Shield())
+        shield = Shield()
+        setattr(request, _SHIELD, shield)
         return shield.run(self._respond(request))
 
     def process_view(self, request: HttpRequest, view: object, args: Args, kwargs: Kwargs) -> Any:
@@ -52,17 +56,17 @@ class FlexibleCacheMiddleware:
         handler = getattr(getattr(view, "view_class", None), "get", None)
         if hasattr(view, DECORATED) or hasattr(handler, DECORATED):
             return None
-        site, refusal = site_settings(), None
+        site = site_settings()
+        refusal = None
         if any(pattern.search(request.path) for pattern in site.exclude_paths):
             refusal = "excluded"
         elif has_unknown_authenticator(authenticators_of(view)):
             refusal = "authenticator"
-        policy, call = (
-            Policy(site.ttl),
-            ViewCall(pause, args, kwargs, vars(request).pop(_SHIELD, None)),
-        )
-        steps = serve(request, policy, call, is_async=self._is_async, refusal=refusal)
-        if (response := await resume(steps)) is not PAUSED:
+        # The steps pause where they need the view, and `_respond` resumes them with its response.
+        call = ViewCall(pause, args, kwargs, vars(request).pop(_SHIELD, None))
+        steps = serve(request, PagePolicy(site.ttl), call, is_async=self._is_async, refusal=refusal)
+        response = await resume(steps)
+        if response is not PAUSED:
             return response
         setattr(request, _STEPS, steps)
         return None
@@ -73,17 +77,19 @@ class FlexibleCacheMiddleware:
             if self._is_async:
                 response = await response
         except BaseException as error:
-            if (steps := vars(request).pop(_STEPS, None)) is None:
+            steps = vars(request).pop(_STEPS, None)
+            if steps is None:
                 raise
             return await interrupt(steps, error)
-        reported = response.get(status.HEADER)
-        if (steps := vars(request).pop(_STEPS, None)) is not None:
+        reported = response.get(STATUS_HEADER)
+        steps = vars(request).pop(_STEPS, None)
+        if steps is not None:
             response = await resume(steps, response)
             if reported and hasattr(request, DECORATED):  # by a decorator that could not be seen
-                response[status.HEADER] = reported
-        elif status.CACHE_NAME not in (reported or ""):
+                response[STATUS_HEADER] = reported
+        elif CACHE_NAME not in (reported or ""):
             # A decorated view that raised left no response to report on.
-            unreported = Bypassed("status" if hasattr(request, DECORATED) else "no-view")
-            status.report(request, response, getattr(request, STATUS, unreported.cache_status()))
-            count_bypass(None, request, unreported)
+            unreported = bypass("status" if hasattr(request, DECORATED) else "no-view")
+            report_status(request, response, getattr(request, STATUS, unreported.cache_status()))
+            count_request(request, unreported)
         return response

@@ -19,8 +19,8 @@ from django.http import HttpResponseBase
 from django_stampede import conf
 from django_stampede.backends.aliases import get_cache
 from django_stampede.isolation import empty_caches
+from django_stampede.pages.headers import CACHE_NAME, STATUS_HEADER
 from django_stampede.pages.invalidation import invalidate_url
-from django_stampede.pages.status import CACHE_NAME, HEADER
 from django_stampede.runtime import scheduler
 from django_stampede.runtime.context import shared_transactions
 from django_stampede.runtime.executors import is_async
@@ -116,7 +116,7 @@ def assert_cache_status(
     `expected` is "hit" (a fresh one), "stale", "miss", "stored", "collapsed" or "bypass".
     """
     conf.one_of(STATUSES, expected, "The expected status")
-    header = response.get(HEADER, "")
+    header = response.get(STATUS_HEADER, "")
     # The header has an item for each cache that the response passed through.
     ours = next((item for item in header.split(", ") if item.startswith(f"{CACHE_NAME};")), "")
     params = dict(param.partition("=")[::2] for param in ours.split("; ")[1:])
@@ -131,7 +131,7 @@ def assert_cache_status(
     }[expected]
     if not matches or detail not in (None, params.get("detail")):
         wanted = f"{expected} with detail={detail}" if detail else expected
-        raise AssertionError(f"Expected {wanted}, but {HEADER} is {header or None!r}.")
+        raise AssertionError(f"Expected {wanted}, but {STATUS_HEADER} is {header or None!r}.")
 
 
 @overload

@@ -74,7 +74,7 @@ CACHES["capped"] = {
     "STAMPEDE": {"MAX_CONCURRENT_REBUILDS": CAP},
 }
 
-STAMPEDE_PAGES = {"AUTO_HOLES": True, "EXCLUDE_PATHS": [r"^/(admin|lab|static)/"]}
+STAMPEDE_PAGES = {"EXCLUDE_PATHS": [r"^/(admin|lab|static)/"]}
 
 # Without DEBUG, Django would only mail a server error's traceback.
 LOGGING = {

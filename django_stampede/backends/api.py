@@ -16,10 +16,10 @@ from django_stampede.backends.base import Backend
 from django_stampede.backends.commands import Client, Commands, Version
 from django_stampede.backends.get_or_set import get_or_set
 from django_stampede.backends.locks import AsyncLock, Lock, LockWaiting
+from django_stampede.conf.lifetimes import Seconds, Ttl, TtlOrWindows, Windows
 from django_stampede.core.entry import EntryInfo
 from django_stampede.core.fetch import fetch_batch, fetch_value
 from django_stampede.core.handle import Handle
-from django_stampede.core.lifetimes import Seconds, Ttl, TtlOrWindows, Windows
 from django_stampede.core.options import UNSET, JitterArg, RefreshArg, WaitArg
 from django_stampede.core.store import Condition
 from django_stampede.core.tags import Tags, parse_tags

@@ -19,7 +19,7 @@ from django_redis.exceptions import ConnectionInterrupted
 from redis import Redis
 
 from django_stampede.backends.base import Backend
-from django_stampede.core.dependencies import depend_on
+from django_stampede.core.capture import note_hit
 from django_stampede.core.entry import INTEGER, Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.reader import judged, read_entries, read_entry
@@ -55,7 +55,7 @@ class Commands:
 
     def _value(self, entry: Entry) -> Any:
         """Decode an entry. Whatever is being built around this call now depends on it."""
-        depend_on(self.handle.runtime, entry)
+        note_hit(self.handle.runtime, entry)
         return self.handle.runtime.codec.value(entry)
 
     async def get(self, key: object, default: object, version: Version) -> Any:

@@ -84,7 +84,7 @@ async def _get_or_build(
         await add()
         value = loader.callback()
     else:
-        value, entry, how = (await rebuild(handle, loader, {key: found.entry}))[key]
+        value, entry, how, _ = (await rebuild(handle, loader, {key: found.entry}))[key]
         if entry and how == "stored":
             return codec.value(entry)
         if how != "built":

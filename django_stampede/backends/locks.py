@@ -26,8 +26,8 @@ import redis.lock
 from redis.exceptions import LockError, LockNotOwnedError
 
 from django_stampede import conf
+from django_stampede.conf.lifetimes import Ttl
 from django_stampede.core.handle import Handle
-from django_stampede.core.lifetimes import Ttl
 from django_stampede.core.store import LockStore
 from django_stampede.exceptions import LockTimeout
 from django_stampede.runtime.executors import BLOCKING, Callback, drive, is_async, running_loop

@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponseBase
 from django.template.loader import render_to_string
 
 from django_stampede.ops.explain.panel import Asked, asked_by, panel_context
-from django_stampede.pages import status
+from django_stampede.pages.headers import STATUS_HEADER
 from django_stampede.signals import CacheEvent, cache_event
 
 MAX_ROWS = 1000
@@ -52,7 +52,7 @@ class StampedePanel(Panel):  # type: ignore[misc]
         _rows.set(None)
 
     def generate_stats(self, request: HttpRequest, response: HttpResponseBase) -> None:
-        said = response.get(status.HEADER, "")
+        said = response.get(STATUS_HEADER, "")
         self.record_stats({"calls": self._calls, "status": said, "asked": asked_by(request)})
 
     @property

@@ -10,7 +10,7 @@ from django_stampede.core.handle import Runtime
 from django_stampede.core.options import Options
 from django_stampede.core.store import Step, Store
 from django_stampede.core.tags import Snapshot
-from django_stampede.core.tracker import Recording
+from django_stampede.core.tracker import LedgerAtStart
 from django_stampede.runtime.primitives import clock
 
 
@@ -25,11 +25,9 @@ class Baseline:
         self._runtime, self._options = runtime, options
         self.began = clock()
         self.snapshot = Snapshot()
-        self.recording: Recording | None = None
+        self.ledger: LedgerAtStart | None = None
         self.error: Exception | None = None
         self._with_tags = with_tags
-        if runtime.tracker and not options.tracked:
-            self.recording = runtime.tracker.ignore()
 
     @property
     def steps(self) -> list[Step[None]]:
@@ -37,7 +35,7 @@ class Baseline:
         steps: list[Step[None]] = []
         if self._with_tags and self._options.tags and not self.snapshot.generations:
             steps.append(self._pin_tags)
-        if self._options.tracked and self.recording is None:
+        if self._options.tracked and self.ledger is None:
             steps.append(self._read_ledger)
         return steps
 
@@ -47,8 +45,7 @@ class Baseline:
         return self
 
     def drop_stamp(self) -> None:
-        if self._options.tracked:
-            self.recording = None
+        self.ledger = None
 
     async def discard(self, store: Store) -> None:
         with suppress(Exception):  # the pins will lapse
@@ -63,6 +60,6 @@ class Baseline:
     async def _read_ledger(self, store: Store) -> None:
         try:
             if tracker := self._runtime.tracker:
-                self.recording = await tracker.record(store, self._options.max_lag)
+                self.ledger = await tracker.record(store, self._options.max_lag)
         except Exception as error:
             self.error = error

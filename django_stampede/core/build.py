@@ -5,16 +5,21 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from contextvars import ContextVar
-from functools import partial
+from contextlib import ExitStack, suppress
 from typing import Any, Literal
 
 from django_stampede.core.baseline import Baseline, pin_time
-from django_stampede.core.dependencies import Dependencies, collecting, depend_on
+from django_stampede.core.capture import (
+    Capture,
+    capturing,
+    current_capture,
+    note_hit,
+    running_builds,
+)
 from django_stampede.core.drafts import Encoded, encode
 from django_stampede.core.entry import LAGGING
 from django_stampede.core.flights import Result
+from django_stampede.core.footprint import Footprint
 from django_stampede.core.handle import Handle, Runtime
 from django_stampede.core.lease import Lease
 from django_stampede.core.loaders import Answer, Declined, Loader
@@ -22,9 +27,10 @@ from django_stampede.core.options import TRY_ANYWAY, Options
 from django_stampede.core.permits import Permit
 from django_stampede.core.store import Failure, Step, Store
 from django_stampede.core.tags import Snapshot
+from django_stampede.core.tracker import LedgerAtStart
 from django_stampede.exceptions import RebuildFailed, RecursiveRebuild
 from django_stampede.runtime.executors import BLOCKING, drive, running_loop
-from django_stampede.runtime.primitives import clock, restore
+from django_stampede.runtime.primitives import clock
 
 logger = logging.getLogger("django_stampede")
 # Long enough for a waiting process to hear of a release and claim first.
@@ -35,13 +41,6 @@ FAILURES_BEFORE_REFUSAL = 3
 FAILURE_COUNTS_FOR = 10.0
 REFUSAL = 1.0
 Refresh = Literal["background", "inline"]
-
-enclosing_builds: ContextVar[tuple["Build", ...]] = ContextVar("stampede.builds", default=())
-
-
-def running_builds() -> list["Build"]:
-    """Those whose callback the caller is in. A task that one left behind is in none."""
-    return [build for build in enclosing_builds.get() if build.is_running]
 
 
 def refuse_recursion(runtime: Runtime, loader: Loader, keys: Iterable[str]) -> None:
@@ -58,6 +57,10 @@ def permit_for(handle: Handle, options: Options) -> Permit | None:
     """A nested build needs none. If it queued, it could be waiting for its own caller's."""
     is_capped = handle.runtime.settings.max_concurrent_rebuilds and not running_builds()
     return Permit(handle, options) if is_capped else None
+
+
+def log_failed_refresh(name: str, error: Exception) -> None:
+    logger.error("Could not refresh cache key %r; the stale value stays.", name, exc_info=error)
 
 
 def refusal(name: str) -> RebuildFailed:
@@ -79,8 +82,12 @@ class Build:
         self._results: dict[str, Result] = {}
         self._on_done: Callable[[Mapping[str, Result]], object] = len
         self._snapshot = Snapshot()
-        self._dependencies = Dependencies()
-        self._tracked = self._dependencies.database
+        self._capture = Capture("build", self)
+        self._capture.passes_on_tables = loader.options.tracked or not self.runtime.tracker
+        self._ledger: LedgerAtStart | None = None
+        self._footprint: Footprint | None = None
+        self._is_private = False  # it may have seen rows that its caller has not committed
+        self._is_overtaken = False  # one of its tables was written while it ran
         self._began, self._started = clock(), -math.inf
         self._called_at = -math.inf  # `_started` can be moved back
         self._loop, self._is_orphan = running_loop(), False
@@ -97,8 +104,10 @@ class Build:
                 on_done({})
                 await self._release(error)
             raise
-        for _, entry, _ in answers.values():
-            depend_on(self.runtime, entry, stale=False)  # type: ignore[arg-type]
+        for answer in answers.values():
+            if answer.entry:
+                # The builds around this one have seen its reads of the visitor as they happened.
+                note_hit(self.runtime, answer.entry, stale=False, with_visitor_reads=False)
         return answers
 
     def _orphan(self) -> None:
@@ -114,19 +123,23 @@ class Build:
         left_running: list[Future[Any]] = []
         self._has_begun = True
         try:
-            try:
-                self._lease.keep_renewing(self._is_wanted)
-                if self.keys:
-                    await self._take_baseline()
-                outcome = await self._call(left_running)
-            except BaseException as error:
-                if left_running:  # its loop is ending, but its thread still finishes
-                    left_running[0].add_done_callback(self._finish_late)
-                else:
-                    await self._fail(error)
-                raise
-            return await self._finish(outcome)
+            # The watch outlasts the callback, because pickling its result can read a lazy user.
+            with ExitStack() as watching:
+                try:
+                    self._lease.keep_renewing(self._is_wanted)
+                    if self.keys:
+                        await self._take_baseline()
+                        watching.enter_context(self._loader.watching(self._capture))
+                    outcome = await self._call(left_running)
+                except BaseException as error:
+                    if left_running:  # its loop is ending, but its thread still finishes
+                        left_running[0].add_done_callback(self._finish_late)
+                    else:
+                        await self._fail(error)
+                    raise
+                return await self._finish(outcome)
         finally:
+            self._capture.build = None  # or the two would keep each other, and a response, alive
             self._on_done(self._results)
 
     async def _take_baseline(self) -> None:
@@ -139,25 +152,41 @@ class Build:
             await lease.release(keep_permit=True)
             baseline = await Baseline(self.runtime, options, with_tags=False).take(handle.store)
         self._began, self._snapshot = min(self._began, baseline.began), baseline.snapshot
-        self._tracked.start(baseline.recording)
+        self._ledger = baseline.ledger
+        if self._ledger:
+            self._capture.database.began = self._ledger.began
 
     def _end_tracking(self, inherits: bool) -> None:
-        self._tracked.end(next(iter(self._loader.names.values()), ""), inherits)
-        if self._tracked.footprint:
+        """Work out which tables the result shows, and as of when."""
+        capture = self._capture
+        if inherits and not capture.passes_on_tables and (outer := current_capture()):
+            # A fragment may have run a lazy QuerySet that the rest of its template goes on to show.
+            outer.database.add(capture.database)
+        if self._ledger is None:
+            return
+        name = next(iter(self._loader.names.values()), "")
+        around = [outer.database for outer in capture.around]
+        self._footprint = self._ledger.footprint(capture.database, around, name, inherits)
+        if self._footprint:
+            self._is_private = self._ledger.is_private(self._footprint)
             # Race: a follower came after a write that the view's earlier reads have missed.
-            self._started = self._began - self._tracked.head_start
+            self._started = self._began - self._footprint.head_start
+
+    async def _check_tables(self, store: Store) -> bool:
+        """Ask the ledger whether the result is still current."""
+        if self._footprint and self.runtime.tracker:
+            self._is_overtaken = await self.runtime.tracker.has_changed(store, self._footprint)
+        return not self._is_overtaken
 
     async def _call(self, left_running: list[Future[Any]]) -> Any:
-        outer, executor = enclosing_builds.get(), self._lease.handle.executor
-        enclosing_builds.set(inner := (*outer, self))
+        executor = self._lease.handle.executor
         self.is_running = True
         self._started = self._called_at = clock()
         try:
-            with collecting(self._dependencies):
+            with capturing(self._capture):
                 return await self._loader.run(executor, self.keys, left_running.append)
         finally:
             self.is_running = False
-            restore(enclosing_builds, inner, outer)
 
     def _finish_late(self, run: Future[Any]) -> None:
         self._lease.handle, self._is_orphan = self._lease.handle.on(BLOCKING), True
@@ -172,16 +201,22 @@ class Build:
     # After a success
 
     async def _finish(self, outcome: Any) -> dict[str, Answer]:
-        loader, handle, tracked = self._loader, self._lease.handle, self._tracked
+        loader, handle = self._loader, self._lease.handle
         try:
             await self._take_added_tags()
             encoded = await handle.executor.compute(lambda: self._encode(outcome))
+        except Declined as declined:
+            await self._fail(declined.failure or Declined())
+            if declined.failure and self._is_refresh:
+                log_failed_refresh(loader.names[self.keys[0]], declined.failure)
+            return dict.fromkeys(self.keys, Answer(None, None, "declined", outcome))
         except BaseException as error:
             await self._fail(error)
             raise
         self._count(clock() - self._started)
         # A key that is left out is handed over as no bytes, which cannot say how old they are.
-        if tracked.is_private or (tracked.head_start and len(encoded) < len(self.keys)):
+        shows_older_rows = self._footprint and self._footprint.head_start
+        if self._is_private or (shows_older_rows and len(encoded) < len(self.keys)):
             await self._release(Declined())
         can_be_fenced, sent, written = (
             self._lease.is_held and not handle.is_fallback,
@@ -203,13 +238,15 @@ class Build:
         answers, took = {}, clock() - self._began
         for key in self.keys:
             item, is_written = encoded.get(key), key in written
-            confirmed = sent if is_written and (item or not tracked.is_overtaken) else -math.inf
+            confirmed = sent if is_written and (item or not self._is_overtaken) else -math.inf
             entry = item and item.entry
-            result = Result(entry, None, self._started, confirmed, footprint=tracked.footprint)
-            self._results[key] = Result() if tracked.is_private else result
+            result = Result(entry, None, self._started, confirmed, footprint=self._footprint)
+            self._results[key] = Result() if self._is_private else result
             if item:
                 is_stored = is_written and item.ttl and not item.entry.invalid
-                answers[key] = Answer(item.value, item.entry, "stored" if is_stored else "built")
+                answers[key] = Answer(
+                    item.value, item.entry, "stored" if is_stored else "built", outcome
+                )
             is_fenced = can_be_fenced and not is_written
             self.runtime.emit("fenced" if is_fenced else "rebuilt", loader.names[key], took)
         return answers
@@ -226,7 +263,7 @@ class Build:
             counter.count_build(loader.kind, name, seconds / len(self.keys), tables)
 
     async def _take_added_tags(self) -> None:
-        handle, tags = self._lease.handle, self._dependencies.added_tags
+        handle, tags = self._lease.handle, self._capture.added_tags
         if tags and self._lease.is_held:
             try:
                 handle.check(self.keys, self._loader.options)
@@ -238,17 +275,20 @@ class Build:
                     raise  # otherwise they stay unknown, so the entry is invalid
 
     def _encode(self, outcome: Any) -> dict[str, Encoded]:
-        options, read, seen = self._loader.options, self._dependencies, self._lease.seen
+        """The entries to store, each with the capture's summary."""
+        options, capture, seen = self._loader.options, self._capture, self._lease.seen
         # Pickling a lazy QuerySet runs its query.
-        with self._tracked.recording():
+        with capturing(capture):
             encoded = {
-                key: encode(self.runtime, options, draft, self._snapshot, read, seen.get(key))
+                key: encode(self.runtime, options, draft, self._snapshot, capture, seen.get(key))
                 for key, draft in self._loader.drafts(outcome, self.keys).items()
             }
         self._end_tracking(any(item.draft.inherits for item in encoded.values()))
+        visitor_reads = self._loader.visitor_reads(capture, outcome)
         for key, item in encoded.items():
-            if self._tracked.footprint and item.draft.tracked:
-                entry = self.runtime.codec.rewritten(item.entry, 0, self._tracked.footprint)
+            footprint = self._footprint if item.draft.tracked else None
+            if footprint or visitor_reads:
+                entry = self.runtime.codec.rewritten(item.entry, 0, footprint, visitor_reads)
                 encoded[key] = item._replace(entry=entry)
         return encoded
 
@@ -265,15 +305,15 @@ class Build:
         checks: list[Step[object]] = []
         if self._snapshot.generations or any(item.entry.tags for item in encoded.values()):
             checks.append(settle_tags)
-        if self._tracked.footprint:
-            checks.append(partial(self._tracked.check, self.runtime.tracker))
+        if self._footprint:
+            checks.append(self._check_tables)
         values = {key: (item.entry.raw, item.ttl) for key, item in encoded.items()}
         endings = await self._lease.commit(values, checks)
         written = {key for key, ending in endings.items() if ending.held}
         kept, usable = {key: item for key, item in encoded.items() if key in written}, set()
         for key, item in kept.items():
             entry = item.entry.checked(current)
-            if entry.footprint and self._tracked.is_overtaken:
+            if entry.footprint and self._is_overtaken:
                 entry = entry.marked(invalid=True)
             encoded[key] = item._replace(entry=entry)
             if item.ttl and not (entry.invalid or entry.outdated):
@@ -286,7 +326,7 @@ class Build:
     async def _fail(self, error: BaseException) -> None:
         loader, has_run, sent = self._loader, self._started > -math.inf, clock()
         self._end_tracking(inherits=False)
-        if self._tracked.is_private:  # then so is the error
+        if self._is_private:  # then so is the error
             has_run, error = False, Declined() if isinstance(error, Exception) else error
         refuses = has_run and self._ends_a_streak() and not isinstance(error, Declined)
         error_ttl = loader.options.error_ttl if has_run and not self._is_refresh else 0
@@ -302,7 +342,7 @@ class Build:
                 )
                 refused = refusal(loader.names[key]) if refuses else None
                 self._results[key] = Result(
-                    None, raised, self._started, confirmed, refused, self._tracked.footprint
+                    None, raised, self._started, confirmed, refused, self._footprint
                 )
             if not isinstance(error, Declined):
                 self.runtime.emit("failed", loader.names[key], clock() - self._began, error)
@@ -330,7 +370,7 @@ class Build:
             with suppress(Exception):  # the pins will lapse
                 current = await snapshot.settle(store, (), error_ttl if failure else 0)
                 has_same_tags = current == snapshot.generations
-                if has_same_tags and await self._tracked.check(self.runtime.tracker, store):
+                if has_same_tags and await self._check_tables(store):
                     return {key for key, ending in endings.items() if ending.held}
         return set()
 

@@ -60,13 +60,19 @@ class Codec:
         payload, flag = self.payload(value)
         return Entry.build(payload, flags | flag, fresh_for, tags)
 
-    def rewritten(self, entry: Entry, flags: int, footprint: Footprint | None = None) -> Entry:
+    def rewritten(
+        self,
+        entry: Entry,
+        flags: int,
+        footprint: Footprint | None = None,
+        visitor_reads: bytes = b"",
+    ) -> Entry:
         """The entry with more in its trailer, which it may not have had so far."""
         payload, flags = entry.payload, entry.flags | flags
         if entry.stored_at is None and payload.removeprefix(b"-").isdigit():
             payload, flag = self.payload(int(payload))
             flags |= flag
-        return entry.rewritten(payload, flags, footprint)
+        return entry.rewritten(payload, flags, footprint, visitor_reads)
 
     def value(self, entry: Entry) -> Any:
         if self._plain_pickle and entry.raw[:1] == pickle.PROTO:

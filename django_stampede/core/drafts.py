@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from django_stampede.core.dependencies import Dependencies
+from django_stampede.core.capture import Capture
 from django_stampede.core.entry import STALE_PART, Entry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.loaders import Draft
@@ -25,18 +25,18 @@ def encode(
     options: Options,
     draft: Draft,
     snapshot: Snapshot,
-    dependencies: Dependencies,
+    capture: Capture,
     replaced: Entry | None,
 ) -> Encoded:
-    (fresh, total), flags = draft.lifetime, options.flags | draft.flags
-    own = dict.fromkeys((*options.tags, *dependencies.added_tags), UNKNOWN)
+    (fresh, total), flags = draft.lifetime, options.flags
+    own = dict.fromkeys((*options.tags, *capture.added_tags), UNKNOWN)
     tags = own | snapshot.for_entries
     if draft.inherits:
-        merge(tags, dependencies.tags.get(runtime, {}))
+        merge(tags, capture.tags.get(runtime, {}))
         if len(tags) > MAX_TAGS_WITH_INHERITED:
             tags, total = own, 0
     # Race: after a soft invalidation the whole is rebuilt first, from a part that is still old.
-    if dependencies.any_stale if draft.inherits else dependencies.is_outdated_by(runtime, tags):
+    if capture.any_stale if draft.inherits else capture.has_outdated_part(runtime, tags):
         fresh, flags = -_stale_for(replaced), flags | STALE_PART
     return Encoded(draft.value, runtime.codec.entry(draft.value, flags, fresh, tags), total, draft)
 

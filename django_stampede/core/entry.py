@@ -31,8 +31,8 @@ UNTIMED = 1  # stored by set() or remember(), so flexible() takes it as stale
 MARKED_STALE = 2
 INTEGER = 4  # the payload is an int that went through the serializer alone
 STALE_PART = 8  # built from a stale part, and so stale since its fresh-until
-SECOND_FORMAT = 16  # workers that know only version 1 must take it as a miss
 TRACKED = 32  # a footprint follows the tags
+READ_VISITOR = 64  # and then what the build read of its visitor
 LAGGING = 256  # never stored: its tables have changed, and half of its lag is over
 
 NO_TAGS: Mapping[str, bytes] = {}
@@ -43,7 +43,7 @@ class Entry:
 
     __slots__ = (
         "flags", "footprint", "fresh_until", "invalid", "outdated", "raw", "size", "stored_at",
-        "tags",
+        "tags", "visitor_reads",
     )  # fmt: skip
     footprint: Footprint | None
     stored_at: float | None
@@ -51,22 +51,26 @@ class Entry:
     flags: int
     size: int
     tags: Mapping[str, bytes]
+    visitor_reads: bytes  # only `visitor/` can read them
 
     def __init__(self, raw: bytes) -> None:
         self.raw = raw
         self.invalid = False  # by a hard invalidation, or as a later format
         self.outdated = NO_TAGS  # after a soft invalidation, the newer generations
-        self.tags, self.footprint = NO_TAGS, None
+        self.tags = NO_TAGS
+        self.footprint = None
+        self.visitor_reads = b""
         if raw[-4:] == MAGIC and len(raw) >= _FOOTER_SIZE:
             length, version, checksum = _unpack_footer(raw, -_FOOTER_SIZE)
             self.size = size = len(raw) - length
             # Seeded with the payload's size, so a trailer copied into another value does not pass.
             if size >= 0 and crc32(raw[size:-_UNCHECKED], size) == checksum:
-                if (version == 1 or version == 2) and length >= _TAIL_SIZE:
+                if 1 <= version <= 3 and length >= _TAIL_SIZE:
                     times_and_flags = _unpack_times_and_flags(raw, -_TAIL_SIZE)
                     self.stored_at, self.fresh_until, self.flags, count = times_and_flags
-                    if self.flags & TRACKED:
-                        self.tags, self.footprint = _read_tracked(raw[size:-_TAIL_SIZE])
+                    if self.flags & (TRACKED | READ_VISITOR):
+                        summary = _read_summary(raw[size:-_TAIL_SIZE], self.flags)
+                        self.tags, self.footprint, self.visitor_reads = summary
                     elif count:
                         self.tags = _read_tags(raw[size:-_TAIL_SIZE])
                     return
@@ -85,18 +89,21 @@ class Entry:
         now = time.time()
         return cls(_with_trailer(payload, flags, now, now + fresh_for, tags))
 
-    def rewritten(self, payload: bytes, flags: int, footprint: Footprint | None = None) -> "Entry":
-        """The same times, tags and footprint under a new stamp."""
+    def rewritten(
+        self,
+        payload: bytes,
+        flags: int,
+        footprint: Footprint | None = None,
+        visitor_reads: bytes = b"",
+    ) -> "Entry":
+        """The same times and summary under a new stamp."""
         stored_at = time.time() if self.stored_at is None else self.stored_at
-        rest = self.fresh_until, self.tags, footprint or self.footprint
-        return Entry(_with_trailer(payload, flags, stored_at, *rest))
+        summary = self.tags, footprint or self.footprint, visitor_reads or self.visitor_reads
+        return Entry(_with_trailer(payload, flags, stored_at, self.fresh_until, *summary))
 
     def fresh_only_until(self, moment: float) -> "Entry":
-        return Entry(
-            _with_trailer(
-                self.payload, self.flags, self.stored_at or 0, moment, self.tags, self.footprint
-            )
-        )
+        summary = self.tags, self.footprint, self.visitor_reads
+        return Entry(_with_trailer(self.payload, self.flags, self.stored_at or 0, moment, *summary))
 
     @property
     def payload(self) -> bytes:
@@ -164,9 +171,25 @@ def _read_tags(listed: bytes) -> Mapping[str, bytes]:
 
 
 @lru_cache(maxsize=1024)
-def _read_tracked(fields: bytes) -> tuple[Mapping[str, bytes], Footprint]:
+def _read_summary(fields: bytes, flags: int) -> tuple[Mapping[str, bytes], Footprint | None, bytes]:
+    """Each section after the tags ends in its own length, so they are read from the back."""
+    footprint = None
+    visitor_reads = b""
+    if flags & READ_VISITOR:
+        fields, visitor_reads = _split_last_section(fields)
+    if flags & TRACKED:
+        fields, packed = _split_last_section(fields)
+        footprint = unpack(packed)
+    return _read_tags(fields), footprint, visitor_reads
+
+
+def _split_last_section(fields: bytes) -> tuple[bytes, bytes]:
     start = -4 - int.from_bytes(fields[-4:])
-    return _read_tags(fields[:start]), unpack(fields[start:-4])
+    return fields[:start], fields[start:-4]
+
+
+def _section(content: bytes) -> bytes:
+    return content + len(content).to_bytes(4)
 
 
 def fingerprint_of(raw: bytes | None) -> bytes:
@@ -184,15 +207,22 @@ def _with_trailer(
     fresh_until: float,
     tags: Mapping[str, bytes],
     footprint: Footprint | None = None,
+    visitor_reads: bytes = b"",
 ) -> bytes:
     names = ((tag.encode(), generation) for tag, generation in tags.items())
     listed = b"".join(len(name).to_bytes(2) + name + generation for name, generation in names)
-    flags &= ~(TRACKED | LAGGING)
+    flags &= ~(TRACKED | READ_VISITOR | LAGGING)
+    # The lowest version that has these sections, so that the previous release can share it.
+    version = 1
     if footprint:
-        listed += (packed := footprint.pack()) + len(packed).to_bytes(4)
-        flags |= TRACKED | SECOND_FORMAT
+        listed += _section(footprint.pack())
+        flags |= TRACKED
+        version = 2
+    if visitor_reads:
+        listed += _section(visitor_reads)
+        flags |= READ_VISITOR
+        version = 3
     length = len(listed) + _TAIL_SIZE
-    version = 2 if flags & SECOND_FORMAT else 1
     tail = _TAIL.pack(
         os.urandom(8), stored_at, fresh_until, flags, len(tags), length, version, 0, MAGIC
     )

@@ -1,15 +1,21 @@
 """A loader is one caller's side of a build: what to run, and what it will take instead."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from django_stampede.conf.lifetimes import Lifetime
+from django_stampede.core.capture import Capture
 from django_stampede.core.counts import Kind
 from django_stampede.core.entry import Entry
-from django_stampede.core.lifetimes import Lifetime
 from django_stampede.core.options import UNSET, Options
 from django_stampede.runtime.executors import Callback, Executor, LeftRunning
 from django_stampede.runtime.pitfalls import warn_about_pitfalls
+
+# For a hit-for-miss marker, which stands in place of a page or fragment that cannot be shared.
+# It is always stale: one visitor at a time tries to replace it, and the rest render at once.
+MARKER_LIFETIME = Lifetime(0, 10)
 
 
 class Draft(NamedTuple):
@@ -18,7 +24,6 @@ class Draft(NamedTuple):
     value: object
     lifetime: Lifetime
     inherits: bool = False  # it takes on the tags and the staleness of its dependencies
-    flags: int = 0  # for its entry, besides the options' own
     tracked: bool = True  # False for a marker, which shows no rows
 
 
@@ -27,12 +32,21 @@ class Answer(NamedTuple):
 
     value: Any
     entry: Entry | None
-    # "stored" and "built" are from its own run. "waited" is from another caller's.
-    how: Literal["stored", "built", "waited", "gave up"]
+    # "stored", "built" and "declined" are from its own run. "waited" is from another caller's.
+    how: Literal["stored", "built", "declined", "waited", "gave up"]
+    outcome: Any = None  # what its own run returned
 
 
 class Declined(Exception):
-    """Raised by a run that has nothing to store and has not failed either."""
+    """A run has nothing to store.
+
+    If `Loader.drafts` raises it, the caller still gets the run's outcome. With a `failure`, the
+    run counts as failed for those who wait for it, and in the events.
+    """
+
+    def __init__(self, failure: Exception | None = None) -> None:
+        super().__init__()
+        self.failure = failure
 
 
 class Loader:
@@ -59,6 +73,14 @@ class Loader:
     async def run(self, executor: Executor, keys: Sequence[str], left_running: LeftRunning) -> Any:
         raise NotImplementedError
 
+    def watching(self, capture: Capture) -> AbstractContextManager[object]:
+        """Is open around the run. A callback that runs in a request may read its visitor."""
+        return capture.watch.watching(capture) if capture.watch else nullcontext()
+
+    def visitor_reads(self, capture: Capture, outcome: Any) -> bytes:
+        """What the entry is to say of the run's reads of the visitor."""
+        return capture.visitor.summarize() if capture.visitor else b""
+
     def drafts(self, outcome: Any, keys: Sequence[str]) -> Mapping[str, Draft]:
         """What to store of a run's outcome."""
         return {keys[0]: self._draft(keys[0], outcome)}
@@ -69,6 +91,10 @@ class Loader:
 
     def accepts(self, value: object) -> bool:
         """Whether a value that someone else built serves this caller."""
+        return True
+
+    def shows(self, entry: Entry) -> bool:
+        """False for an accepted entry that proves to be for other visitors."""
         return True
 
     async def give_up(self, executor: Executor, error: Exception) -> object:

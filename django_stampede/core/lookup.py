@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from django_stampede.core.dependencies import current_dependencies
+from django_stampede.core.capture import note_hit, open_captures
 from django_stampede.core.entry import LAGGING, Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.options import TRY_ANYWAY, Options
@@ -92,10 +92,8 @@ def _classify(
 
 def serve_hit(handle: Handle, name: str, hit: Hit) -> Any:
     """The value, once the enclosing build and the listeners have heard of it."""
-    if (dependencies := current_dependencies.get()) is not None:
-        dependencies.add(handle.runtime, hit.entry, type(hit) is Stale)
-    if hit.entry.footprint and handle.runtime.tracker:
-        handle.runtime.tracker.depend_on(hit.entry.footprint)
+    if open_captures.get():
+        note_hit(handle.runtime, hit.entry, type(hit) is Stale)
     if hit.began:
         duration, age = clock() - hit.began, hit.entry.age
         handle.runtime.emit("stale" if type(hit) is Stale else "hit", name, duration, age=age)

@@ -6,10 +6,10 @@ from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple
 
 from django_stampede import conf
+from django_stampede.conf.lifetimes import Lifetime, Seconds, is_pair, parse_lifetime
 from django_stampede.core.entry import MARKED_STALE, UNTIMED
-from django_stampede.core.lifetimes import Lifetime, Seconds, is_pair, parse_lifetime
 from django_stampede.core.store import Obey
-from django_stampede.core.tags import parse_tags
+from django_stampede.core.tags import MAX_TAGS, parse_tags
 
 
 class Unset(Enum):
@@ -159,3 +159,20 @@ def _options(
 
 
 _known = lru_cache(maxsize=1024, typed=True)(_options)
+
+
+def flexible_options(
+    settings: conf.Settings,
+    ttl: object,
+    jitter: object,
+    tags: tuple[str, ...],
+    track: object,
+    max_lag: object,
+    refresh: RefreshArg = UNSET,
+) -> Options:
+    """For a page or fragment. `tags` are parsed already, and our own do not count to the limit."""
+    checked = tags if len(tags) <= MAX_TAGS else ()
+    options = make_options(
+        settings, "flexible", ttl, jitter, checked, refresh=refresh, track=track, max_lag=max_lag
+    )
+    return options if checked is tags else options._replace(tags=tuple(dict.fromkeys(tags)))

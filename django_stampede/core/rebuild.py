@@ -24,7 +24,7 @@ from django_stampede.core.build import (
     refusal,
     refuse_recursion,
 )
-from django_stampede.core.dependencies import depend_on
+from django_stampede.core.capture import note_hit
 from django_stampede.core.entry import MARKED_STALE, Entry
 from django_stampede.core.flights import Flight, Result
 from django_stampede.core.footprint import Footprint, unknown
@@ -169,10 +169,13 @@ class _Rebuild:
                 if flight := flights.pop(key, None):
                     self._runtime.flights.finish(key, flight, given.get(key))
 
-        self._answers |= await Build(lease, loader, keys).run(finish)
+        answers = await Build(lease, loader, keys).run(finish)
+        self._answers |= answers
         self._deadline += clock() - began  # `wait` is for other callers' runs only
         for key in keys:
-            if (old := self._missing.pop(key)) and self._options.force:
+            old = self._missing.pop(key)
+            is_declined = key in answers and answers[key].how == "declined"
+            if old and self._options.force and not is_declined:
                 await self._remove_unless_replaced(key, old, results[key])
 
     async def _remove_unless_replaced(self, key: str, old: Entry, result: Result) -> None:
@@ -339,7 +342,7 @@ class _Rebuild:
             return False
         del self._missing[key]
         self._answers[key] = Answer(value, entry, "waited")
-        depend_on(self._runtime, entry)
+        note_hit(self._runtime, entry, with_visitor_reads=self._loader.shows(entry))
         self._runtime.emit("waited", name, clock() - self._arrived, age=entry.age)
         return True
 
@@ -355,6 +358,6 @@ class _Rebuild:
         if self._permit and self._loader.computes_on_giving_up and not is_declined:
             raise error
         # A page that shows a fallback must not be kept as if it showed the value.
-        depend_on(self._runtime, Entry.build(b"", 0, 0, dict.fromkeys(self._options.tags, UNKNOWN)))
+        note_hit(self._runtime, Entry.build(b"", 0, 0, dict.fromkeys(self._options.tags, UNKNOWN)))
         value = await self._loader.give_up(self._executor, error)
         self._answers[key] = Answer(value, None, "gave up")

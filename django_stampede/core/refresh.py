@@ -7,13 +7,19 @@ from functools import partial
 
 from django_stampede.core.build import (
     Build,
-    enclosing_builds,
+    log_failed_refresh,
     permit_for,
     refuse_recursion,
+)
+from django_stampede.core.capture import (
+    Capture,
+    capturing,
+    current_capture,
+    innermost_build,
+    note_hit,
     running_builds,
 )
 from django_stampede.core.counter import is_traffic
-from django_stampede.core.dependencies import depend_on
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.lease import Lease
@@ -22,6 +28,7 @@ from django_stampede.core.options import OnOutage, Options
 from django_stampede.core.reader import UNDECODABLE, decode, read_entry
 from django_stampede.core.store import Claim, Verdict
 from django_stampede.runtime.context import in_callers_context, result_on_a_worker
+from django_stampede.runtime.executors import Executor
 from django_stampede.runtime.primitives import clock
 from django_stampede.runtime.scheduler import Job
 
@@ -33,7 +40,7 @@ LOOK_AGAIN_AFTER = 1.0
 def wants_refresh(handle: Handle, key: str, entry: Entry, options: Options) -> bool:
     """False where `refresh` would have nothing to do. Each stale read asks, so it is cheap."""
     is_due = handle.runtime.scheduler.is_due(key, entry.state) and not entry.is_backing_off()
-    return bool(is_due or options.patience or enclosing_builds.get())
+    return bool(is_due or options.patience or innermost_build())
 
 
 async def refresh(handle: Handle, loader: Loader, stale: Mapping[str, Entry]) -> dict[str, Answer]:
@@ -95,12 +102,20 @@ async def _would_change_keys(handle: Handle, loader: Loader) -> bool:
 
 async def _submit(handle: Handle, loader: Loader, due: Mapping[str, Entry], job: Job) -> bool:
     runtime, name = handle.runtime, loader.names[job.keys[0]]
+    caller = current_capture()
+    # The callback may read the request that it closed over, on the worker too.
+    watch = caller.watch if caller and loader.needs_callers_context else None
+
+    async def on_worker(worker: Executor) -> None:
+        capture = Capture("block")
+        capture.watch = watch
+        with capturing(capture):
+            await _refresh(handle.on(worker), loader, due, in_background=True)
+
     try:
-        work = await in_callers_context(
-            handle.executor,
-            runtime.settings,
-            lambda worker: _refresh(handle.on(worker), loader, due, in_background=True),
-        )
+        if watch:
+            watch.keep_open()
+        work = await in_callers_context(handle.executor, runtime.settings, on_worker)
         if runtime.scheduler.submit(job, name, work):
             return True
     except Exception:
@@ -138,8 +153,7 @@ async def _refresh(
         pass
     except Exception as error:
         if won or not handle.store.is_unavailable(error):
-            name = loader.names[next(iter(stale))]
-            logger.exception("Could not refresh cache key %r; the stale value stays.", name)
+            log_failed_refresh(loader.names[next(iter(stale))], error)
         for key in () if won else stale:
             runtime.scheduler.hold_off(key, stale[key].state, LOOK_AGAIN_AFTER)
     finally:
@@ -174,7 +188,7 @@ async def _wait_for_holders(
             continue
         is_new = entry.fingerprint != old.fingerprint or entry.is_fresh(time.time())
         if is_new and (value := decode(handle, entry, loader.names[key])) is not UNDECODABLE:
-            depend_on(handle.runtime, entry)
+            note_hit(handle.runtime, entry, with_visitor_reads=loader.shows(entry))
             answers[key] = Answer(value, entry, "waited")
     return answers
 

@@ -1,25 +1,26 @@
 """What the core asks of whatever makes entries follow the database."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Protocol
 
+from django_stampede.core.database import DatabaseUse
 from django_stampede.core.entry import Entry
 from django_stampede.core.footprint import Footprint
 from django_stampede.core.ledger import LedgerStore
 
 
-class Recording(Protocol):
-    """What one build reads from the database."""
+class LedgerAtStart(Protocol):
+    """The ledger as it was before a callback ran."""
 
-    def active(self) -> AbstractContextManager[object]:
-        """What is read inside counts for this build."""
+    began: float
 
-    def footprint(self, name: str, inherits: bool) -> Footprint | None:
-        """None if it read nothing. `inherits`: it may show what its view read before it."""
+    def footprint(
+        self, use: DatabaseUse, around: Sequence[DatabaseUse], name: str, inherits: bool
+    ) -> Footprint | None:
+        """None if the build read no table. `inherits`: it may show what was read `around` it."""
 
     def is_private(self, footprint: Footprint) -> bool:
-        """Whether it may have seen rows that its caller has not committed."""
+        """Whether the build may have seen rows that its caller has not committed."""
 
 
 class Tracker(Protocol):
@@ -45,11 +46,8 @@ class Tracker(Protocol):
     def depend_on(self, footprint: Footprint) -> None:
         """The caller got such an entry."""
 
-    async def record(self, store: LedgerStore, max_lag: float | None) -> Recording:
+    async def record(self, store: LedgerStore, max_lag: float | None) -> LedgerAtStart:
         """Take the ledger's stamp before a callback runs."""
-
-    def ignore(self) -> Recording:
-        """The recording of a build that is not tracked."""
 
     async def start_ledger(self, store: LedgerStore) -> None:
         """What a view or a warmer has read before there is a ledger cannot be kept."""

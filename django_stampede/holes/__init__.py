@@ -1,1 +1,12 @@
-"""A hole is a call that is recorded during the shared render, and run for every response."""
+"""Holes: the parts of a shared page or fragment that are run again for each response.
+
+A hole is a `{% nocache %}` block, a CSRF token, a CSP nonce, or a call given to `on_each_visit`.
+
+1. A shared render has a `collector.py` in its capture.
+2. A `{% nocache %}` tag (`node.py`) does not run. It describes itself to the collector, and leaves
+   a random marker in the output (`markers.py`).
+3. After the render, the markers and the tokens (`tokens.py`) are cut out of the text. What is
+   stored (`stored.py`) is the text, and where to find each hole's code: never the code itself.
+4. For each response, `filling.py` finds that code again (`locating.py`), gives it its arguments
+   (`arguments.py`, `rows.py`) and its context (`scope.py`), and runs it.
+"""

@@ -15,7 +15,7 @@ from django.utils.functional import Promise
 from django.utils.safestring import SafeData, SafeString
 
 from django_stampede.holes.rows import LazyRow, RowKey, Rows
-from django_stampede.holes.stored import Encoded, Outdated
+from django_stampede.holes.stored import Outdated, StoredArgument
 
 _SCALARS = (type(None), bool, int, float, str)
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
@@ -34,7 +34,7 @@ class Unstorable(TypeError):
     """A value is neither plain data nor a saved model."""
 
 
-def encode(value: Any, rows: Rows) -> Encoded:
+def encode(value: Any, rows: Rows) -> StoredArgument:
     """`rows` keeps the models, so that the response that recorded them need not load them."""
     if (kind := type(value)) in _SCALARS:
         return value
@@ -61,7 +61,7 @@ def encode(value: Any, rows: Rows) -> Encoded:
     raise Unstorable(f"a {value.__class__.__name__} is neither plain data nor a model")
 
 
-def _encode_model(instance: Model, rows: Rows) -> Encoded:
+def _encode_model(instance: Model, rows: Rows) -> StoredArgument:
     if instance.pk is None or instance._state.adding:
         raise Unstorable(f"an unsaved {instance._meta.label} cannot be loaded again")
     key = RowKey.of(instance)
@@ -70,7 +70,7 @@ def _encode_model(instance: Model, rows: Rows) -> Encoded:
     return ["model", key.model._meta.label, key.database, encode(key.pk, rows)]
 
 
-def decode(encoded: Encoded, row: Callable[[RowKey], object]) -> Any:
+def decode(encoded: StoredArgument, row: Callable[[RowKey], object]) -> Any:
     """`row` gives what stands for a model."""
     if type(encoded) is not list:
         return encoded

@@ -11,11 +11,11 @@ from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponseBase
 
 from django_stampede.holes import arguments
-from django_stampede.holes.recording import recording_for_calls
-from django_stampede.holes.stored import Call, Outdated
+from django_stampede.holes.collector import collector_for_calls
+from django_stampede.holes.stored import Outdated, VisitCall
 from django_stampede.hooks import private
-from django_stampede.pages.flags import REPLAY
 from django_stampede.runtime.executors import AWAITING, is_async
+from django_stampede.visitor.transit import REPLAY
 
 Function = Callable[..., object]
 
@@ -48,13 +48,13 @@ def _is_deferred(request: HttpRequest, function: Function, args: Sequence[object
             f"on_each_visit() would store this visitor for all. Let {name}() take the user and "
             "the session from the request that it is given."
         )
-    if (recording := recording_for_calls(request)) is None:
+    if (collector := collector_for_calls(request)) is None:
         return hasattr(request, REPLAY)  # which is no visit
     try:
-        encoded = [arguments.encode(value, recording.rows) for value in args]
+        encoded = [arguments.encode(value, collector.rows) for value in args]
     except arguments.Unstorable as error:
         raise TypeError(f"on_each_visit() cannot store an argument of {name}(): {error}.") from None
-    recording.calls.append(Call(module, name, encoded))
+    collector.calls.append(VisitCall(module, name, encoded))
     return True
 
 

@@ -1,6 +1,7 @@
 """Where a tag's output is going. Django tells a tag nothing about that, but the call stack does."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from django.template import Context, Node
 from django.template.defaulttags import FilterNode, IfChangedNode
@@ -8,8 +9,9 @@ from django.templatetags.cache import CacheNode
 
 from django_stampede.holes.scope import root_of
 from django_stampede.hooks import private
-from django_stampede.pages.frames import frames
+from django_stampede.hooks.stack import frames
 
+T = TypeVar("T")
 # By name and not by code, as Sentry and others wrap these functions.
 _BACKEND = "django.template.backends.django", "Template.render"
 _INTO_A_RESPONSE = (
@@ -29,7 +31,7 @@ class UnderFilter(Exception):
     """The output would go straight there, but for the named tag, which works on it."""
 
 
-def render_fragment(render: Callable[[], str]) -> str:
+def render_fragment(render: Callable[[], T]) -> T:
     """Its frame shows where a fragment begins."""
     return render()
 

@@ -10,7 +10,7 @@ import secrets
 from django.http import HttpRequest
 from django.middleware.csrf import CSRF_ALLOWED_CHARS, CSRF_SECRET_LENGTH, get_token
 
-from django_stampede.holes.recording import open_recordings
+from django_stampede.holes.collector import open_collectors
 from django_stampede.hooks import private
 
 _ALPHABET = CSRF_ALLOWED_CHARS.encode()
@@ -24,7 +24,7 @@ _UNEVEN_BYTES = bytes(range(256 - 256 % len(_ALPHABET), 256))
 def token_for(request: HttpRequest) -> str:
     secret = request.META.get(private.CSRF_SECRET)
     # A shared render must hear of each token that is made inside it, and hears of Django's.
-    if open_recordings() or not (isinstance(secret, str) and _SECRET.fullmatch(secret)):
+    if open_collectors() or not (isinstance(secret, str) and _SECRET.fullmatch(secret)):
         return get_token(request)
     request.META[private.CSRF_USED] = True
     mask = _random_characters()

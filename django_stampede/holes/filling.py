@@ -10,9 +10,9 @@ from django.utils import timezone, translation
 from django.utils.html import escapejs
 
 from django_stampede.holes import arguments, calls, locating
+from django_stampede.holes.collector import HoleCollector
 from django_stampede.holes.csrf import token_for
 from django_stampede.holes.node import NoCacheNode, node_at
-from django_stampede.holes.recording import Recording
 from django_stampede.holes.rows import LazyRow, RowKey
 from django_stampede.holes.scope import Scope, Surroundings
 from django_stampede.holes.stored import Block, Holes, Outdated, Token
@@ -49,13 +49,13 @@ class Filling:
             if self._deleted:
                 raise self._outdated(self._deleted)
 
-    def defer_to(self, recording: Recording) -> Sequence[tuple[int, str]]:
+    def defer_to(self, collector: HoleCollector) -> Sequence[tuple[int, str]]:
         """Like `texts`, with a marker for each block."""
         # Loaded now: once the enclosing render has ended, a deleted row cannot make a miss.
-        recording.rows.loaded.update({key: self._row(key) for key in self._lazy_rows})
+        collector.rows.loaded.update({key: self._row(key) for key in self._lazy_rows})
         wheres = iter(self.wheres)
         return [
-            (at, recording.markers.add(hole, next(wheres)) if isinstance(hole, Block) else make())
+            (at, collector.markers.add(hole, next(wheres)) if isinstance(hole, Block) else make())
             for (at, hole), (_, make) in zip(self.holes.places, self._texts, strict=True)
         ]
 

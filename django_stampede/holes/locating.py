@@ -8,8 +8,7 @@ from django.template import Context, Engine, Origin, Template, TemplateDoesNotEx
 from django.template.base import NodeList
 from django.template.loader_tags import BLOCK_CONTEXT_KEY, BlockContext, BlockNode, ExtendsNode
 
-from django_stampede.holes.duplicates import is_same_engine, is_same_origin
-from django_stampede.holes.stored import Inheritance, Outdated, Source
+from django_stampede.holes.stored import Inheritance, Outdated, TemplateSource
 from django_stampede.keying import digest
 
 _DIGEST, _BLOCKS = "stampede.digest", "stampede.blocks"
@@ -36,6 +35,29 @@ class Blocks(NamedTuple):
 
 
 NO_BLOCKS = Blocks()
+
+
+# Django makes engines and loaders on first use, with no lock. Threads that start together each get
+# their own, and go on rendering with it although only the last is kept. So these compare by value.
+_options_of = operator.attrgetter(
+    *("dirs", "app_dirs", "loaders", "file_charset", "libraries", "builtins"),
+    *("context_processors", "debug", "string_if_invalid", "autoescape"),
+)
+
+
+def is_same_engine(one: Engine, other: object) -> bool:
+    return type(one) is type(other) and _options_of(one) == _options_of(other)
+
+
+def is_same_origin(one: Origin, other: Origin) -> bool:
+    return one == other or (one.name == other.name and _is_same_loader(one.loader, other.loader))
+
+
+def _is_same_loader(one: object, other: object) -> bool:
+    ours, theirs = (dict(getattr(loader, "__dict__", {})) for loader in (one, other))
+    if type(one) is not type(other) or not isinstance(engine := ours.pop("engine", None), Engine):
+        return False
+    return is_same_engine(engine, theirs.pop("engine", None)) and ours == theirs
 
 
 def engine_alias(engine: Engine) -> str:
@@ -75,7 +97,7 @@ def _memo(template: Any, key: str, compute: Callable[[], Any]) -> Any:
     return template.extra_data[key]
 
 
-def source_of(template: Template) -> Source:
+def source_of(template: Template) -> TemplateSource:
     name = str(template.origin.template_name)
     return name, _memo(template, _DIGEST, lambda: digest(template.source))
 
@@ -88,7 +110,7 @@ def template_from(engine: Engine, origin: Origin) -> Template:
     raise Outdated("no loader has its template")
 
 
-def template_with(engine: Engine, source: Source) -> Template:
+def template_with(engine: Engine, source: TemplateSource) -> Template:
     for template in _all_named(engine, source[0]):
         if source_of(template)[1] == source[1]:
             return template
@@ -130,7 +152,7 @@ class Templates:
     def __init__(self) -> None:
         self._found: dict[tuple[str, ...], Template] = {}
 
-    def find(self, alias: str, source: Source) -> Template:
+    def find(self, alias: str, source: TemplateSource) -> Template:
         if (template := self._found.get(key := (alias, *source))) is None:
             template = self._found[key] = template_with(engine_named(alias), source)
         return template

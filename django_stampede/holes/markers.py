@@ -8,7 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.template import TemplateSyntaxError
 from django.utils.crypto import salted_hmac
 
-from django_stampede.holes.stored import Block, Place
+from django_stampede.holes.stored import Block, HoleAt
 
 # Escaping, stripping tags, wrapping lines or changing case alters this, and so is noticed.
 _END = "<i> &\"'\nEnd"
@@ -47,13 +47,13 @@ class Markers:
         self._made[marker] = block, where
         return marker
 
-    def cut(self, text: str, *, may_be_lost: bool = False) -> tuple[str, list[Place]]:
+    def cut(self, text: str, *, may_be_lost: bool = False) -> tuple[str, list[HoleAt]]:
         """The text without the markers, and where they stood."""
         if not (self._made or self._prefix in text):
             return text, []
         first, *rest = re.split(rf"({self._prefix}\d+x[0-9a-f]*x{re.escape(_END)})", text)
         parts, offset, found = [first], len(first), rest[::2]
-        places: list[Place] = []
+        places: list[HoleAt] = []
         for marker, after in zip(found, rest[1::2], strict=True):
             if marker not in self._made:
                 raise self._kept(marker)

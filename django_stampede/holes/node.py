@@ -14,7 +14,7 @@ from django.utils import timezone, translation
 from django.utils.functional import LazyObject
 
 from django_stampede.holes import arguments, locating
-from django_stampede.holes.recording import note_block_in_place, recording_for_output
+from django_stampede.holes.collector import collector_for_output, note_block_in_place
 from django_stampede.holes.rows import Rows
 from django_stampede.holes.scope import Scope, Surroundings, render_in
 from django_stampede.holes.stored import Block, Outdated
@@ -42,10 +42,10 @@ class NoCacheNode(Node):
         assert context.template is not None
         scope = Scope.of(context)
         around = self._surroundings(context, context.template, scope)
-        if recording := recording_for_output(context, self.where):
+        if collector := collector_for_output(context, self.where):
             with suppress(Outdated):  # it could not be found again
-                block = self._describe(context, around, recording.rows)
-                return recording.markers.add(block, self.where)
+                block = self._describe(context, around, collector.rows)
+                return collector.markers.add(block, self.where)
         note_block_in_place()
         return self.render_inside(scope, around)
 

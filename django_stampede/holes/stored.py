@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, AnyStr, Literal, NamedTuple
 
 # A value as `arguments.encode` gives it.
-Encoded = Any
+StoredArgument = Any
 # A template's name, and a digest of its source.
-Source = Sequence[str]
+TemplateSource = Sequence[str]
 Token = Literal["csrf", "nonce", "nonce-js"]
 
 
@@ -18,7 +18,7 @@ class Outdated(Exception):
 class Inheritance(NamedTuple):
     """Where a tag stands among the `{% block %}`s of templates that extend each other."""
 
-    chain: Sequence[Source]  # from the child to the base
+    chain: Sequence[TemplateSource]  # from the child to the base
     entered: Mapping[str, int]  # by block name, how many of its versions are being rendered
     block: str | None  # the innermost of them
 
@@ -27,34 +27,34 @@ class Block(NamedTuple):
     """One render of a `{% nocache %}` tag."""
 
     engine: str
-    source: Source
+    source: TemplateSource
     ordinal: int
     inheritance: Inheritance | None
-    arguments: Mapping[str, Encoded]
+    arguments: Mapping[str, StoredArgument]
     unnamed: Sequence[str]  # under DEBUG, the outer variables that it must not use
     autoescape: bool
     use_l10n: bool | None
     use_tz: bool | None
     language: str | None
-    zone: Encoded
+    zone: StoredArgument
 
 
-class Call(NamedTuple):
+class VisitCall(NamedTuple):
     """One use of `on_each_visit`."""
 
     module: str
     name: str
-    arguments: Sequence[Encoded]
+    arguments: Sequence[StoredArgument]
 
 
-Place = tuple[int, Block | Token]
+HoleAt = tuple[int, Block | Token]
 
 
 class Holes(NamedTuple):
     """What is left out of a shared text, by offset, and what is called once that is filled in."""
 
-    places: Sequence[Place] = ()
-    calls: Sequence[Call] = ()
+    places: Sequence[HoleAt] = ()
+    calls: Sequence[VisitCall] = ()
 
     def __bool__(self) -> bool:
         return bool(self.places or self.calls)
@@ -68,7 +68,7 @@ class Holes(NamedTuple):
         places, calls = json.loads(text)
         return cls(
             [(at, hole if isinstance(hole, str) else _block(hole)) for at, hole in places],  # type: ignore[misc]
-            [Call(*call) for call in calls],
+            [VisitCall(*call) for call in calls],
         )
 
 

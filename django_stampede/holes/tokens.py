@@ -1,4 +1,4 @@
-"""With AUTO_HOLES, the CSRF tokens and CSP nonces in a shared text become holes."""
+"""The CSRF tokens and CSP nonces in a shared text become holes."""
 
 import base64
 import re
@@ -7,23 +7,17 @@ from collections.abc import Iterable, Sequence
 from django.http import HttpRequest
 from django.utils.html import escapejs
 
-from django_stampede.holes.recording import Recording, open_recordings
-from django_stampede.holes.stored import Place, Token
+from django_stampede.holes.collector import HoleCollector, open_collectors
+from django_stampede.holes.stored import HoleAt, Token
 from django_stampede.hooks import private
-
-
-def _note_token(token: str) -> None:
-    for recording in open_recordings():
-        recording.csrf_tokens.add(token)
 
 
 class Tokens:
     """Is made before a render, and tells afterwards whether each of its tokens can be seen."""
 
-    def __init__(self, request: HttpRequest, recording: Recording) -> None:
-        private.report_csrf_tokens(_note_token)
-        self._request, self.made = request, recording.csrf_tokens
-        self._replaced = recording.replaced_tokens
+    def __init__(self, request: HttpRequest, collector: HoleCollector) -> None:
+        self._request, self.made = request, collector.csrf_tokens
+        self._replaced = collector.replaced_tokens
         self._secret = request.META.get(private.CSRF_SECRET)
         self._had_nonce = bool(private.used_nonce(request))
         self.hides_csrf = self.hides_nonce = False
@@ -33,11 +27,11 @@ class Tokens:
         return bool(self.made or private.used_nonce(self._request))
 
     def cut(
-        self, text: str, places: Sequence[Place], made_before: Iterable[str] = ()
-    ) -> tuple[str, list[Place]]:
+        self, text: str, places: Sequence[HoleAt], made_before: Iterable[str] = ()
+    ) -> tuple[str, list[HoleAt]]:
         """The text without its tokens, and their places among the given ones."""
-        # Only tokens that we saw being made. A visitor could post one of her own inside a link,
-        # and a hole there would send her the tokens of all who follow it.
+        # Only tokens that we saw being made. A visitor could post their own inside a link,
+        # and a hole there would send them the token of everyone who follows it.
         secret = self._request.META.get(private.CSRF_SECRET)
         shown = {
             token
@@ -52,7 +46,7 @@ class Tokens:
         was_rotated = self._secret not in (None, secret)
         is_missing = not self.made <= shown | self._replaced
         self.hides_csrf = was_rotated or is_missing or _is_disguised(shown | self.made, text)
-        for outer in open_recordings():
+        for outer in open_collectors():
             outer.replaced_tokens |= shown | self._replaced
         if nonce:
             is_shown = any(kind in ("nonce", "nonce-js") for _, kind in places)
@@ -60,7 +54,7 @@ class Tokens:
         return text, places
 
 
-def _cut(text: str, places: Sequence[Place], kinds: dict[str, Token]) -> tuple[str, list[Place]]:
+def _cut(text: str, places: Sequence[HoleAt], kinds: dict[str, Token]) -> tuple[str, list[HoleAt]]:
     if not kinds:
         return text, list(places)
     pattern = re.compile("|".join(map(re.escape, kinds)))

@@ -1,0 +1,28 @@
+"""Every patch that this package makes, and every private name of a dependency that it uses.
+
+Nothing here imports the rest of the package, and nothing here decides anything. A patch only
+announces an event (`events.py`), and the layers above listen.
+
+- `handler.py`, `database.py` and `csrf.py` have the patches that `install()` makes for good.
+- `tracing.py` has those that are in place only while a page is being explained.
+- `objects.py` and `request.py` change single objects of one request, while a build watches it.
+- `private.py` has the private names, and `stack.py` reads the call stack.
+
+docs/architecture.md lists the patches, with the reason for each.
+"""
+
+from django_stampede.hooks import csrf, database, handler
+from django_stampede.hooks.patching import PatchSet
+
+_patches = PatchSet(*handler.PATCHES, *database.PATCHES, *csrf.PATCHES)
+
+
+def install() -> None:
+    """Patch Django. It is cheap to call again."""
+    if not _patches.is_applied:
+        _patches.apply()
+
+
+def uninstall() -> None:
+    """Undo `install()`."""
+    _patches.remove()

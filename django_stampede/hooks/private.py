@@ -7,7 +7,7 @@ import asyncio
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from socket import socket
 from types import FrameType
 from typing import Any, NamedTuple, TextIO
@@ -68,7 +68,8 @@ RESPONSE_ATTRIBUTES = (
 # What Django keeps on a request about its body.
 REQUEST_ATTRIBUTES = ("_stream", "_read_started", "_body", "_post", "_files", "_post_parse_error")
 # Memos of the user, messages and the nonce, which have rules of their own.
-COVERED_ATTRIBUTES = ("_cached_user", "_acached_user", "_messages", "_csp_nonce")
+USER_MEMOS = ("_cached_user", "_acached_user")
+COVERED_ATTRIBUTES = (*USER_MEMOS, "_messages", "_csp_nonce")
 # django-components leaves these in its output, and resolves them later from this process's memory.
 COMPONENT_MARKERS = ("djc-render-id=", "<!-- _RENDERED ")
 # It is in the context while django-components renders a body only to find the fills in it.
@@ -83,18 +84,6 @@ def has_activated_language() -> bool:
 
 def has_activated_zone() -> bool:
     return timezone._active._storage._data.get(None) is not None  # type: ignore[attr-defined]
-
-
-@cache
-def report_csrf_tokens(hear: Callable[[str], object]) -> None:
-    """From now on. `get_token` itself is imported by name all over, so it cannot be wrapped."""
-    mask: Callable[[str], str] = csrf._mask_cipher_secret  # type: ignore[attr-defined]
-
-    def mask_and_report(secret: str) -> str:
-        hear(token := mask(secret))
-        return token
-
-    csrf._mask_cipher_secret = mask_and_report  # type: ignore[attr-defined]
 
 
 def source_line(frame: FrameType, line: int) -> int:
@@ -137,19 +126,26 @@ def has_queued_messages(storage: object) -> bool:
 
 
 def is_unevaluated(lazy: Any) -> bool:
-    return issubclass(type(lazy), SimpleLazyObject) and lazy._wrapped is empty
+    return issubclass(type(lazy), SimpleLazyObject) and vars(lazy)["_wrapped"] is empty
 
 
 def unwrap_lazy(value: Any) -> object:
-    """What an evaluated lazy object stands for."""
-    return value._wrapped if issubclass(type(value), SimpleLazyObject) else value
+    """What an evaluated lazy object stands for. To a watch, this is no use of it."""
+    return vars(value)["_wrapped"] if issubclass(type(value), SimpleLazyObject) else value
 
 
 def module_that_loads(lazy: Any) -> str:
-    return getattr(lazy._setupfunc, "__module__", "")
+    return getattr(vars(lazy)["_setupfunc"], "__module__", "")
 
 
-def unwrap_drf_request(request: object) -> object:
+def loaded_users(request: HttpRequest) -> list[object]:
+    """The objects that the request's user is known as so far, without loading it."""
+    attributes = vars(request)
+    found = (attributes.get(name) for name in ("user", *USER_MEMOS))
+    return [unwrap_lazy(user) for user in found if user is not None and not is_unevaluated(user)]
+
+
+def unwrap_drf_request(request: Any) -> Any:
     return getattr(request, "_request", request)
 
 

@@ -14,10 +14,10 @@ from django.core.exceptions import NON_FIELD_ERRORS, ImproperlyConfigured, Valid
 
 from django_stampede import conf
 from django_stampede.backends.aliases import get_cache, get_cache_unless_dummy, runtime_of
+from django_stampede.conf.pages import site_settings
 from django_stampede.core.tags import parse_tags
-from django_stampede.pages.config import site_settings
 from django_stampede.pages.invalidation import invalidate_pages, invalidate_url
-from django_stampede.pages.keys import tags_for_url
+from django_stampede.pages.urls import tags_for_url
 from django_stampede.stores.outage import Outage
 from django_stampede.stores.redis.errors import ERRORS
 

@@ -1,3 +1,5 @@
+"""Dropping pages and fragments: by URL, by name, or all of them."""
+
 from functools import partial
 from typing import Any
 
@@ -5,9 +7,10 @@ from django.core.cache import caches
 
 from django_stampede.backends.aliases import get_cache_unless_dummy, runtime_of
 from django_stampede.backends.writes import invalidate_tags_starting_with
-from django_stampede.pages.config import site_settings
-from django_stampede.pages.fragments import FRAGMENT_TAG_PREFIX, fragment_tag
-from django_stampede.pages.keys import URL_TAG_PREFIX, tags_for_url
+from django_stampede.conf.pages import site_settings
+from django_stampede.fragments.caching import FRAGMENT_TAG_PREFIX, fragment_tag
+from django_stampede.pages.keys import URL_TAG_PREFIX
+from django_stampede.pages.urls import tags_for_url
 from django_stampede.runtime.executors import AWAITING, drive
 
 
@@ -44,10 +47,11 @@ async def ainvalidate_pages(*, soft: bool = False, cache: str | None = None) -> 
 
 
 async def _invalidate_pages(cache: str | None, soft: bool, *, awaiting: bool) -> None:
-    # Each has a tag of its own, also while it is being built. So hits need no tag for this.
-    # A page built meanwhile from a fragment that is still to be found has that fragment's tag.
+    # Each page and fragment has a tag of its own, also while it is being built, so hits need no
+    # extra tag for this. A page that is built meanwhile from an old fragment has that one's tag.
     aliases = [cache] if cache else list(filter(runtime_of, caches))
-    # Race: not if the fragment is in another cache. So each cache has a turn after each other one.
+    # Race: a page in cache A may be rebuilt from an old fragment in B before B is purged. So purge
+    # A again.
     for alias in aliases + aliases[:-1]:
         if backend := get_cache_unless_dummy(alias):
             prefixes = URL_TAG_PREFIX, FRAGMENT_TAG_PREFIX

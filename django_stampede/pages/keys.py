@@ -4,20 +4,18 @@ import re
 from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple
-from urllib.parse import unquote, unquote_plus, urlsplit
 
 from django.http import HttpRequest, QueryDict
-from django.utils import timezone, translation
 
-from django_stampede.hooks import private
+from django_stampede.conf.pages import site_settings
 from django_stampede.keying import digest, spell
-from django_stampede.pages.config import Locale, Policy, default_locale, site_settings
-from django_stampede.pages.languages import paths_in_all_languages
+from django_stampede.pages.config import PagePolicy
+from django_stampede.visitor.inputs import active_locale
 
 KEY_PREFIX = "stampede.page."
 URL_TAG_PREFIX = "stampede.url."
 _LONG_RUNS = re.compile(r"[A-Za-z0-9]{12,}")
-_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 class Address(NamedTuple):
@@ -46,10 +44,11 @@ def url_tag(host: str, path: str, query: str) -> str:
 
 
 def normal_host(scheme: str, host: str) -> str:
-    return host.lower().removesuffix(_DEFAULT_PORTS.get(scheme, ""))
+    return host.lower().removesuffix(DEFAULT_PORTS.get(scheme, ""))
 
 
-def _query(params: QueryDict) -> tuple[str, bool]:
+def keyed_query(params: QueryDict) -> tuple[str, bool]:
+    """The query as it stands in a key, and whether parameters were left out."""
     ignored = site_settings().ignore_params.match
     kept = sorted(item for item in params.lists() if not ignored(item[0]))
     return repr(kept) if kept else "", len(kept) < len(params)
@@ -57,7 +56,9 @@ def _query(params: QueryDict) -> tuple[str, bool]:
 
 def address_of(request: HttpRequest) -> tuple[Address, bool]:
     """A request's address, and whether it has ignored parameters."""
-    query, has_ignored = _query(request.GET) if request.META.get("QUERY_STRING") else ("", False)
+    query, has_ignored = (
+        keyed_query(request.GET) if request.META.get("QUERY_STRING") else ("", False)
+    )
     scheme = request.scheme or "http"
     host = normal_host(scheme, request.get_host())
     return Address(scheme, host, public_path(request), query), has_ignored
@@ -69,42 +70,9 @@ def public_path(request: HttpRequest) -> str:
     return script_name.rstrip("/") + path if script_name and path == request.path_info else path
 
 
-def without_ignored(query_string: str) -> str:
-    ignored = site_settings().ignore_params.match
-    parts = query_string.split("&")
-    return "&".join(p for p in parts if p and not ignored(unquote_plus(p.partition("=")[0])))
-
-
-def tags_for_url(url: str) -> list[str]:
-    """One for each language in which it has a path."""
-    if not isinstance(url, str):
-        url = str(url)  # reverse_lazy()
-    parts = urlsplit(url.strip())
-    if not (parts.netloc or parts.path.startswith("/")) or parts.scheme not in (
-        "",
-        *_DEFAULT_PORTS,
-    ):
-        raise ValueError(
-            f'{url!r} is neither a URL, such as "https://shop.example/news/", nor a path that '
-            'starts with "/".'
-        )
-    host = normal_host(parts.scheme, parts.netloc).encode("idna").decode()
-    query = _query(QueryDict(parts.query))[0]
-    paths = paths_in_all_languages(unquote(parts.path) or "/")
-    return [url_tag(host, path, query) for path in paths]
-
-
-def locale() -> Locale:
-    language, zone = default_locale()
-    if private.has_activated_language():
-        language = translation.get_language()
-    if private.has_activated_zone():
-        zone = str(timezone.get_current_timezone())
-    return language, zone
-
-
-def page_key(request: HttpRequest, policy: Policy, address: Address, extra: object) -> str:
-    site, parts = site_settings(), (address, policy.view, policy.key_prefix, locale())
+def page_key(request: HttpRequest, policy: PagePolicy, address: Address, extra: object) -> str:
+    site = site_settings()
+    parts = address, policy.view, policy.key_prefix, active_locale()
     if site.vary_cookies or extra:
         cookies = [request.COOKIES.get(name) for name in site.vary_cookies]
         return _key_of(*parts, cookies, extra and spell(extra)) + site.release

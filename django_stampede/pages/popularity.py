@@ -10,7 +10,7 @@ from django.conf import settings
 from django.utils import translation
 
 from django_stampede.pages.keys import Address, has_token
-from django_stampede.pages.record import Page
+from django_stampede.pages.stored import Page
 from django_stampede.pages.visit import Visit
 from django_stampede.runtime.primitives import BoundedDict
 
@@ -54,8 +54,9 @@ def listing_for(visit: Visit, page: Page) -> str:
     if visitor.user is not None or "cookie" in page.vary:
         return ""
     if visitor.has_credentials and (callable(visit.policy.vary_on) or visit.has_own_arguments):
-        return ""  # its key may name her
-    if (listing := _listings.get(visit.page_key)) is None:
+        return ""  # its key may name the visitor
+    listing = _listings.get(visit.page_key)
+    if listing is None:
         script_name = visit.request.META.get("SCRIPT_NAME", "")
         listing = _listing(visit.address, script_name, translation.get_language())
         _listings.put(visit.page_key, listing)

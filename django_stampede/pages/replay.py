@@ -3,12 +3,11 @@
 import contextvars
 import io
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from django.conf import settings
 from django.core.handlers.base import BaseHandler
@@ -16,62 +15,43 @@ from django.core.handlers.wsgi import WSGIRequest
 from django.core.signals import got_request_exception, setting_changed
 from django.db import connections
 from django.http import HttpRequest, HttpResponseBase
+from django.http.request import HttpHeaders
 from django.urls import set_script_prefix
 from django.utils import translation
 from django.utils.module_loading import import_string
 
-from django_stampede.core.build import Build, enclosing_builds
+from django_stampede import hooks
+from django_stampede.conf.pages import site_settings, without_ignored
+from django_stampede.core.capture import Capture, open_captures
 from django_stampede.core.counter import is_traffic
-from django_stampede.core.dependencies import Dependencies
-from django_stampede.core.handle import Handle
-from django_stampede.core.options import UNSET, JitterArg
 from django_stampede.hooks import private
-from django_stampede.pages.config import meta_name, site_settings
-from django_stampede.pages.flags import REPLAY
-from django_stampede.pages.keys import Address, public_path, without_ignored
+from django_stampede.hooks.request import meta_name
+from django_stampede.pages.flags import OUTCOME
+from django_stampede.pages.keys import public_path
 from django_stampede.pages.outcome import Outcome
-from django_stampede.pages.record import ATTRIBUTE
-from django_stampede.pages.scope import scope_like
+from django_stampede.pages.visit import Replay
 from django_stampede.runtime.primitives import start_thread
-from django_stampede.visitor.rules import Judgement
+from django_stampede.visitor.audience import ATTRIBUTE
+from django_stampede.visitor.inputs import PLAIN_SCOPE_KEYS
+from django_stampede.visitor.transit import REPLAY
 
 # Not loopback, which INTERNAL_IPS and allowlists tend to trust.
 NOBODY = "0.0.0.0"
-WARMING_JITTER = "10%"
+_ERROR = "_stampede_error"
 T = TypeVar("T")
 
 
-@dataclass
-class Refill:
-    """A replay that renders one known key, whose lease its sender holds."""
+class Replayed(NamedTuple, Generic[T]):
+    """What came of a replay."""
 
-    key: str
-    dependencies: Dependencies | None = None  # its sender's
-    vary: Sequence[str] = ()
-    variant: str = ""  # the replay has arrived only if it is this variant
-    builds: tuple[Build, ...] = ()  # its sender is in these, whose permit it shares
-    arrived: bool = False
-    judgement: Judgement | None = None
-
-
-@dataclass
-class Warming:
-    """A replay that stores whichever page it arrives at."""
-
-    force: bool = False
-    jitter: JitterArg = UNSET
-    # Called once the page's cache and address are known, before anything is looked up.
-    on_arrival: Callable[[Handle, Address], object] | None = None
-    outcome: Outcome | None = None  # None if no cached view was reached
-    error: BaseException | None = None
-
-
-def warming_jitter(from_flag: JitterArg, own: JitterArg) -> JitterArg:
-    return next(jitter for jitter in (from_flag, own, WARMING_JITTER) if jitter is not UNSET)
+    value: T  # what its sender made of the response
+    outcome: Outcome | None  # None if it reached no cached view
+    error: BaseException | None  # the exception that Django turned into a 500
 
 
 @cache
 def _handler() -> BaseHandler:
+    hooks.install()
     handler = BaseHandler()
     handler.load_middleware()
     return handler
@@ -149,32 +129,48 @@ def environ_like(request: HttpRequest, vary: Iterable[str]) -> dict[str, Any]:
         environ.pop(name, None)
         if name in request.META and name != "HTTP_COOKIE":
             environ[name] = request.META[name]
-    if isinstance(scope := getattr(request, "scope", None), dict):
+    scope = getattr(request, "scope", None)
+    if isinstance(scope, dict):
         environ["stampede.asgi"] = {"scope": scope_like(scope, environ), "path": request.path}
     return environ
 
 
-def replay(
+def scope_like(scope: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, object]:
+    """A replay's ASGI scope, for code that reads `request.scope`. `scope` is the visitor's."""
+    headers = HttpHeaders(environ).items()
+    return {key: scope[key] for key in PLAIN_SCOPE_KEYS if key in scope} | {
+        "method": "GET",
+        "query_string": environ["QUERY_STRING"].encode("latin-1"),
+        "headers": [(name.lower().encode(), value.encode("latin-1")) for name, value in headers],
+        "client": (environ["REMOTE_ADDR"], 0),
+    }
+
+
+def send_replay(
     environ: Mapping[str, Any],
-    purpose: Refill | Warming,
+    replay: Replay,
     read: Callable[[HttpResponseBase], T],
     around: Callable[[HttpRequest], AbstractContextManager[object]] = nullcontext,
-) -> T:
-    """What `read` makes of the response. `around` is entered while the request is answered."""
+) -> Replayed[T]:
+    """`read` is given the response. `around` is entered while the request is answered."""
 
-    def send() -> T:
+    def send() -> Replayed[T]:
         request = WSGIRequest({**environ, "wsgi.input": io.BytesIO()})
         request.COOKIES = dict(request.META.pop("stampede.cookies"))
         vars(request).update(request.META.pop("stampede.asgi", {}))
-        setattr(request, REPLAY, purpose)
+        setattr(request, REPLAY, replay)
         is_traffic.set(False)
-        if isinstance(purpose, Refill):
-            enclosing_builds.set(purpose.builds)
+        if replay.target:
+            # It works for its sender's builds, and so shares their permit. These captures are
+            # thrown away, as what middleware reads is no part of the page.
+            open_captures.set(tuple(Capture("block", build) for build in replay.target.builds))
         set_script_prefix(request.META["SCRIPT_NAME"] or "/")
         with around(request):
             response = _handler().get_response(request)
+        outcome: Outcome | None = vars(request).pop(OUTCOME, None)
+        error = vars(request).pop(_ERROR, None)
         try:
-            return read(response)
+            return Replayed(read(response), outcome and outcome.as_it_left(), error)
         finally:
             # Not response.close(): its request_finished would close the thread's connections.
             for close in private.resource_closers(response):
@@ -184,7 +180,7 @@ def replay(
 
 
 def on_own_thread(work: Callable[[], T], limit: float) -> T:
-    """For a replay that a visitor waits for: it must not see or undo her thread-locals."""
+    """For a replay that a visitor waits for: it must not see or undo their thread-locals."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -200,9 +196,8 @@ def on_own_thread(work: Callable[[], T], limit: float) -> T:
 
 
 def _note_error(sender: object, request: object = None, **kwargs: object) -> None:
-    # Django turns an exception into a bare 500. Whoever is warming wants to know which.
-    if isinstance(purpose := getattr(request, REPLAY, None), Warming):
-        purpose.error = sys.exception()
+    if hasattr(request, REPLAY):
+        setattr(request, _ERROR, sys.exception())
 
 
 got_request_exception.connect(_note_error)

@@ -7,143 +7,163 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.utils.cache import patch_cache_control
 
 from django_stampede.backends.aliases import get_cache_unless_dummy
+from django_stampede.conf.pages import site_settings
 from django_stampede.core.build import REFUSAL
 from django_stampede.core.lookup import serve_hit
 from django_stampede.core.uncached import NoPermit, run_under_cap
-from django_stampede.holes.page import check_uncached, fill, leave_empty
 from django_stampede.holes.stored import Outdated
-from django_stampede.pages import downstream, status
-from django_stampede.pages.config import Policy, site_settings
-from django_stampede.pages.counting import count_bypass, count_page
-from django_stampede.pages.engine import outcome_of, withdraw
-from django_stampede.pages.explainer import current_explainer
-from django_stampede.pages.flags import REPLAY, STATUS
-from django_stampede.pages.loaders import render_for_refill
-from django_stampede.pages.outcome import Awaited, Bypassed, Outcome, Refused, Rendered, Served
-from django_stampede.pages.replay import Refill, Warming
-from django_stampede.pages.visit import Render, ViewCall, Visit, prepare
-from django_stampede.visitor.visitor import reason_to_bypass
-
-_WITHOUT_A_PAGE = Bypassed, Refused
+from django_stampede.pages import browsers
+from django_stampede.pages.config import PagePolicy
+from django_stampede.pages.counting import count_request
+from django_stampede.pages.filling import check_uncached, fill, leave_empty
+from django_stampede.pages.flags import OUTCOME, STATUS
+from django_stampede.pages.headers import conditional, report_status
+from django_stampede.pages.loaders import render_for_sender
+from django_stampede.pages.lookup import outcome_of
+from django_stampede.pages.outcome import Outcome, bypass
+from django_stampede.pages.pending import replace_entry
+from django_stampede.pages.visit import Replay, RunView, ViewCall, Visit, prepare
+from django_stampede.runtime.executors import Executor
+from django_stampede.visitor.identity import reasons_to_bypass
+from django_stampede.visitor.transit import REPLAY, transit_of
 
 
 async def serve(
-    request: HttpRequest, policy: Policy, view: ViewCall, *, is_async: bool, refusal: str | None
+    request: HttpRequest, policy: PagePolicy, view: ViewCall, *, is_async: bool, refusal: str | None
 ) -> HttpResponseBase:
-    """The response to a request. The view is run at most once."""
-    if (backend := get_cache_unless_dummy(policy.cache or site_settings().cache)) is None:
-        return await respond(request, view.render, Bypassed("dummy-cache"), cache=policy.cache)
-    if reason := refusal or reason_to_bypass(request):
-        explainer = current_explainer.get()
-        if not (explainer and explainer.renders_despite(request, reason)):
-            return await respond(request, view.render, Bypassed(reason), cache=policy.cache)
+    """The response to a request. `refusal` is the caller's reason to go past the cache, if any."""
+    backend = get_cache_unless_dummy(policy.cache or site_settings().cache)
+    if backend is None:
+        return await respond(request, view.run, bypass("dummy-cache"), alias=policy.cache)
+    replay: Replay | None = vars(request).get(REPLAY)
+    reasons = [refusal] if refusal else reasons_to_bypass(request)
+    # `explain_cache` goes on, to find the page's other reasons as well.
+    if reasons and not (replay and replay.explain and refusal != "excluded"):
+        return await respond(request, view.run, bypass(reasons[0]), alias=policy.cache)
     visit = await prepare(backend.handle(is_async), request, policy, view)
-    if isinstance(visit, Bypassed):
-        return await respond(request, view.render, visit, cache=policy.cache)
-    if isinstance(visit.purpose, Refill):  # its sender holds the lease, and reads no response
-        return await render_for_refill(visit, visit.purpose)
-    if visit.purpose and (explainer := current_explainer.get()):
-        return await respond(request, view.render, await explainer.outcome_of(visit), visit)
-    if visit.purpose and visit.purpose.on_arrival:
-        await visit.handle.executor.call(
-            partial(visit.purpose.on_arrival, visit.handle, visit.address)
-        )
-    return await respond(request, view.render, await outcome_of(visit), visit)
+    if isinstance(visit, str):
+        return await respond(request, view.run, bypass(visit), alias=policy.cache)
+    outcome = await (_outcome_of_replay(visit, replay) if replay else outcome_of(visit))
+    return await respond(request, view.run, outcome, visit)
+
+
+async def _outcome_of_replay(visit: Visit, replay: Replay) -> Outcome:
+    if replay.target:
+        return await render_for_sender(visit, replay.target)
+    if replay.explain:
+        explained: Outcome = await replay.explain(visit)
+        return explained
+    if replay.on_arrival:
+        await visit.handle.executor.call(partial(replay.on_arrival, visit.handle, visit.address))
+    return await outcome_of(visit)
 
 
 async def respond(
     request: HttpRequest,
-    render: Render,
+    run_view: RunView,
     outcome: Outcome,
     visit: Visit | None = None,
-    cache: str | None = None,
+    alias: str | None = None,
 ) -> HttpResponseBase:
-    """Without a visit, `cache` is the alias that was gone past, if not the site's."""
+    """From an outcome to a response. The view is run here only if it has not been run yet."""
+    cache_status = outcome.cache_status()
+    if not outcome.hit:
+        setattr(request, STATUS, cache_status)  # for where the view raises
     try:
-        cache_status = outcome.cache_status()
-        if not isinstance(outcome, Served):
-            setattr(request, STATUS, cache_status)  # for where the view raises
-        result: HttpResponseBase | None = None
-        if isinstance(outcome, Refused):
-            result = _refusal()
-        elif visit and isinstance(outcome, Bypassed) and outcome.is_for_want_of_a_page:
-            try:
-                result = await run_under_cap(visit.builder, visit.options, render)
-            except NoPermit:
-                return await respond(request, render, Refused("overloaded"), visit)
-        elif isinstance(outcome, Bypassed):
-            result = await render()
-        purpose = visit.purpose if visit else getattr(request, REPLAY, None)
-        if isinstance(purpose, Warming) and purpose.outcome is None:  # the innermost cache's counts
-            purpose.outcome = outcome
-        if visit and not isinstance(outcome, _WITHOUT_A_PAGE):
-            try:
-                result = await _response_of(visit, outcome)
-            except Outdated:
-                if isinstance(outcome, Rendered):
-                    raise
-                await withdraw(visit, outcome)
-                # Not for the cache: holes have run, and what they loaded would be read unseen.
-                return await respond(request, render, Bypassed("deleted-row", True), visit)
+        if outcome.kind == "refused":
+            response: HttpResponseBase = _service_unavailable()
+        elif visit is None or outcome.kind == "bypass":
+            if visit and outcome.counts_against_cap:
+                try:
+                    response = await run_under_cap(visit.builder, visit.options, run_view)
+                except NoPermit:
+                    refused = Outcome("refused", reason="overloaded")
+                    return await respond(request, run_view, refused, visit)
+            else:
+                response = await run_view()
+            check_uncached(response)
         else:
-            check_uncached(result)
-        if isinstance(result, HttpResponseBase):  # if it is not, Django has the better message
-            if visit and visit.visitor.user is not None:
-                patch_cache_control(result, private=True)
-            status.report(request, result, cache_status)
-            if visit and isinstance(outcome, Rendered) and outcome.departure:
-                outcome.departure.on_refusal = partial(_report_refusal, visit, outcome)
-                outcome.departure.hand_over(result)
-        return result  # type: ignore[return-value]
-    finally:
-        if visit is None:
-            count_bypass(cache, request, outcome)
-        elif type(outcome) is not Served or visit.handle.runtime.counter:
-            count_page(visit.handle.runtime, request, outcome, visit)
+            try:
+                response = await _page_response(visit, outcome)
+            except Outdated:  # a hole needs a row that has been deleted
+                if outcome.pending or outcome.entry is None:
+                    raise
+                await replace_entry(visit.handle, visit.options, outcome.key, outcome.entry, b"", 0)
+                # Not for the cache: holes have run, and what they loaded would be read unseen.
+                instead = bypass("deleted-row", counts_against_cap=True)
+                return await respond(request, run_view, instead, visit)
 
-
-def _refusal() -> HttpResponse:
-    headers = {"Retry-After": math.ceil(REFUSAL), "Cache-Control": "no-store"}
-    text = "This page is unavailable for a moment. Please try again."
-    return HttpResponse(text, "text/plain; charset=utf-8", 503, headers=headers)
-
-
-def _report_refusal(
-    visit: Visit, rendered: Rendered, response: HttpResponseBase | None, reason: str
-) -> None:
-    """The outer layers have made the page one that cannot be shared after all."""
-    outcome = rendered._replace(page=None, stored=None, reason=reason)
-    if isinstance(visit.purpose, Warming) and visit.purpose.outcome is rendered:
-        visit.purpose.outcome = outcome
-    if response is not None:
-        status.report(visit.request, response, outcome.cache_status())
-        if visit.policy.browser_ttl:
+        if not isinstance(response, HttpResponseBase):
+            return response  # Django has the better error for a view that returned something else
+        if visit and visit.visitor.user is not None:
             patch_cache_control(response, private=True)
+        report_status(request, response, cache_status)
+        if visit and outcome.pending:
+            _hand_over(visit, outcome, response)
+        return response
+    finally:
+        if REPLAY in vars(request):
+            _tell_sender(request, outcome)
+        elif not (outcome.hit and visit) or visit.handle.runtime.counter:
+            count_request(request, outcome, visit, alias)
 
 
-async def _response_of(visit: Visit, outcome: Served | Awaited | Rendered) -> HttpResponseBase:
-    request, page = visit.request, outcome.page
-    if isinstance(outcome, Rendered):
-        if isinstance(outcome.result, Exception):
-            raise outcome.result
-        response, entry = outcome.result, None
+async def _page_response(visit: Visit, outcome: Outcome) -> HttpResponseBase:
+    """Step 6, fill: the stored page, or the visitor's own render, with its holes run."""
+    request = visit.request
+    page = outcome.page
+    if outcome.pending:
+        response = outcome.pending.render.result
+        if isinstance(response, Exception):
+            raise response
     else:
-        response = outcome.page.response()
-        entry = outcome.hit.entry if isinstance(outcome, Served) else outcome.entry
-    if outcome.filling and visit.purpose:
+        assert page
+        response = page.response()
+    if outcome.filling and visit.replay:
         leave_empty(request, response, outcome.filling.holes)
     elif outcome.filling:
         await fill(visit.handle.executor, request, response, outcome.filling)
-    if isinstance(outcome, Served):
+    if outcome.hit:
         serve_hit(visit.handle, request.path, outcome.hit)
+
     browser_ttl = visit.policy.browser_ttl
     asked_session = page and (page.audience.anonymous_only or page.audience.session_keys)
     if asked_session and getattr(request, "session", None) is not None:
         request.session.accessed = True  # SessionMiddleware then adds the Vary of a render
     if page and browser_ttl:
-        downstream.allow_caching(visit, page, response)
-    response = status.conditional(request, response)
-    if entry:
+        browsers.allow_caching(visit, page, response)
+    response = conditional(request, response)
+    if outcome.entry and not outcome.pending:
         # Browsers take the age off max-age, and `browser_ttl` counts from now.
-        response["Age"] = 0 if browser_ttl else int(entry.age or 0)
+        response["Age"] = 0 if browser_ttl else int(outcome.entry.age or 0)
     return response
+
+
+def _service_unavailable() -> HttpResponse:
+    headers = {"Retry-After": math.ceil(REFUSAL), "Cache-Control": "no-store"}
+    text = "This page is unavailable for a moment. Please try again."
+    return HttpResponse(text, "text/plain; charset=utf-8", 503, headers=headers)
+
+
+def _hand_over(visit: Visit, outcome: Outcome, response: HttpResponseBase) -> None:
+    """The outer layers may yet make this a page that cannot be shared. Its headers then say so."""
+
+    async def correct_headers(executor: Executor, left: HttpResponseBase | None) -> None:
+        final = outcome.as_it_left()
+        if left is not None and final.page is None:
+            report_status(visit.request, left, final.cache_status())
+            if visit.policy.browser_ttl:
+                patch_cache_control(left, private=True)
+
+    assert outcome.pending
+    outcome.pending.hand_over(response)
+    transit = transit_of(visit.request)
+    if transit and outcome.page:
+        transit.on_leave.append(correct_headers)
+
+
+def _tell_sender(request: HttpRequest, outcome: Outcome) -> None:
+    """The innermost cache's outcome counts. A replay with a target only cares for that page."""
+    replay: Replay = vars(request)[REPLAY]
+    if outcome.pending or not replay.target:
+        vars(request).setdefault(OUTCOME, outcome)

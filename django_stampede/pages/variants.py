@@ -4,52 +4,49 @@ The others' keys derive from what that one varies on. If a page there varies on 
 partial may, the next key derives from both.
 """
 
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from django.http import HttpRequest
 
+from django_stampede.hooks.request import meta_name
 from django_stampede.keying import digest
-from django_stampede.pages.config import meta_name
-from django_stampede.pages.record import ATTRIBUTE, Page
+from django_stampede.pages.stored import Page
 from django_stampede.runtime.primitives import BoundedDict
-from django_stampede.visitor.attributes import describe
-from django_stampede.visitor.headers import value_of
-from django_stampede.visitor.reads import AttributeRead
+from django_stampede.visitor.audience import ATTRIBUTE
+from django_stampede.visitor.inputs import Input, Inputs, describe, header_value
+from django_stampede.visitor.variants import may_store_variant
 
-MAX_VARIANTS_WITHOUT_HIT = 32
-COUNT_VARIANTS_FOR = 600
-# By page key: its headers, and the variant that sits there. A request can then go straight on.
+# By page key: what it varies on, and which variant is there. So a request can skip that one.
 _known: BoundedDict[tuple[Sequence[str], str]] = BoundedDict()
-# By page key: until when they count, and the hashes of the attribute variants since the last hit.
-_without_hit: BoundedDict[tuple[float, set[int]]] = BoundedDict(1024)
 
 
-class Slot(NamedTuple):
+class VariantKey(NamedTuple):
     """Where one request's variant of a page is stored."""
 
     key: str
     vary: Sequence[str] = ()
 
 
-def variant_of(
-    request: HttpRequest, vary: Sequence[str], read: Mapping[str, AttributeRead] | None = None
-) -> str:
+def variant_of(request: HttpRequest, vary: Sequence[str], read: Inputs | None = None) -> str:
     """A name for the request's values of the inputs that a page varies on."""
     return digest(repr(values_of(request, vary, read))) if vary else ""
 
 
 def values_of(
-    request: HttpRequest, vary: Sequence[str], read: Mapping[str, AttributeRead] | None = None
+    request: HttpRequest, vary: Sequence[str], read: Inputs | None = None
 ) -> list[tuple[str, object]]:
     """After a render, `read` has the attributes as they were before it."""
     values: list[tuple[str, object]] = []
     for name in vary:
         if name[0] != ATTRIBUTE:
-            values.append((name, _normal(name, value_of(request, meta_name(name)))))
+            values.append((name, _normal(name, header_value(request, meta_name(name)))))
         else:
-            value = read[name[1:]].value if read else describe(vars(request), name[1:])
+            value = (
+                read[Input("attribute", name[1:])].value
+                if read
+                else describe(vars(request), name[1:])
+            )
             values.append((name, tuple(value)))
     return values
 
@@ -60,43 +57,35 @@ def _normal(header: str, value: object) -> object:
     return value
 
 
-def expected_slot(request: HttpRequest, page_key: str) -> Slot:
+def expected_key(request: HttpRequest, page_key: str) -> VariantKey:
     known = _known.get(page_key)
-    return _slot(request, page_key, *known) if known else Slot(page_key)
+    return _key_for(request, page_key, *known) if known else VariantKey(page_key)
 
 
-def other_slot(request: HttpRequest, page_key: str, tried: Slot, found: Page) -> Slot | None:
+def next_key(
+    request: HttpRequest, page_key: str, tried: VariantKey, found: Page
+) -> VariantKey | None:
     """Where to look next, if the page that was found is another variant."""
     if not found.vary or variant_of(request, found.vary) == found.variant:
         return None
     if tried.key == page_key:
         _known.put(page_key, (found.vary, found.variant))
-        return _slot(request, page_key, found.vary, found.variant)
-    return _slot(request, page_key, sorted({*tried.vary, *found.vary}), "")
+        return _key_for(request, page_key, found.vary, found.variant)
+    return _key_for(request, page_key, sorted({*tried.vary, *found.vary}), "")
 
 
-def admit(request: HttpRequest, page_key: str, slot: Slot) -> bool:
+def may_store(request: HttpRequest, page_key: str, variant: VariantKey) -> bool:
     """False once an attribute seems to differ for each request, as a request id does."""
-    attributes = (name[1:].partition(".")[0] for name in slot.vary if name[0] == ATTRIBUTE)
-    if slot.key == page_key or vars(request).keys().isdisjoint(attributes):
+    attributes = (name[1:].partition(".")[0] for name in variant.vary if name[0] == ATTRIBUTE)
+    if variant.key == page_key or vars(request).keys().isdisjoint(attributes):
         return True
-    until, stored = _without_hit.get(page_key) or (0.0, set[int]())
-    if until < time.time():
-        _without_hit.put(page_key, (time.time() + COUNT_VARIANTS_FOR, stored := {hash(page_key)}))
-    if len(stored) < MAX_VARIANTS_WITHOUT_HIT:
-        stored.add(hash(slot.key))
-    return hash(slot.key) in stored
-
-
-def note_hit(page_key: str) -> None:
-    if _without_hit.get(page_key):
-        _without_hit.discard(page_key)
+    return may_store_variant(page_key, variant.key)
 
 
 def forget(page_key: str) -> None:
     _known.discard(page_key)
 
 
-def _slot(request: HttpRequest, page_key: str, vary: Sequence[str], taken_by: str) -> Slot:
+def _key_for(request: HttpRequest, page_key: str, vary: Sequence[str], taken_by: str) -> VariantKey:
     variant = variant_of(request, vary)
-    return Slot(page_key if variant == taken_by else f"{page_key}.{variant}", vary)
+    return VariantKey(page_key if variant == taken_by else f"{page_key}.{variant}", vary)

@@ -8,10 +8,10 @@ from django.apps import apps
 from django.db import connections, router
 from django.db.models import Model
 
-from django_stampede.tracking.hooks import observer_of, tracked_aliases
-from django_stampede.tracking.reads import Reads, reading
+from django_stampede.core.capture import Capture, capturing
+from django_stampede.core.database import Write
+from django_stampede.tracking.listening import observer_of, tracked_aliases
 from django_stampede.tracking.schema import current_schema, link_tables_of, tables_of
-from django_stampede.tracking.statements import Write
 
 ModelArg = type[Model] | Model | str
 
@@ -19,7 +19,9 @@ ModelArg = type[Model] | Model | str
 @contextmanager
 def untracked() -> Iterator[None]:
     """What is read inside does not count for the entry that is being built."""
-    with reading(Reads(), counts=False):
+    capture = Capture("block")
+    capture.passes_on_tables = False
+    with capturing(capture):
         yield
 
 

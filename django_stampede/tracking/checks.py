@@ -4,7 +4,7 @@ from django.conf import settings
 from django.core.checks import CheckMessage, Error
 
 from django_stampede import conf
-from django_stampede.tracking.hooks import tracked_aliases
+from django_stampede.tracking.listening import tracked_aliases
 from django_stampede.tracking.policy import Policy
 
 

@@ -1,20 +1,21 @@
 """Watching one database connection: its statements, its commits and its rollbacks."""
 
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping
-from functools import wraps
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, Self
+from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.utils import CursorWrapper
 
+from django_stampede.core.capture import current_capture
+from django_stampede.core.database import Write
 from django_stampede.hooks import private
+from django_stampede.hooks.events import Proceed, TransactionStep
 from django_stampede.runtime.primitives import clock
-from django_stampede.tracking.reads import open_reads
-from django_stampede.tracking.statements import UNKNOWN, Control, Statement, Write, classify
+from django_stampede.tracking.statements import UNKNOWN, Control, Statement, classify
 from django_stampede.tracking.transactions import Transaction
 
-Execute = Callable[[Any, Any, bool, Any], object]
 Report = Callable[[frozenset[Write]], None]
 
 
@@ -25,29 +26,9 @@ class Observer:
         self._connection, self._report = connection, report
         self._transaction = Transaction()
         self._has_begun = False  # by a statement, of which Django knows nothing
-        # First, because the end of someone's execute_wrapper() block pops the last one.
-        connection.execute_wrappers.insert(0, self)
-        # on_commit() would not do: a hook that raises drops the later ones, and those before
-        # ours would be served old entries.
-        for around in (self._commit, self._rollback, self._set_autocommit, self._close):
-            self._wrap(around.__name__.removeprefix("_"), around)
 
-    def _wrap(self, name: str, around: Callable[..., None]) -> None:
-        method = getattr(self._connection, name)
-        wrapper = wraps(method)(lambda *args, **kwargs: around(method, *args, **kwargs))
-        setattr(self._connection, name, wrapper)
-
-    @classmethod
-    def of(cls, connection: BaseDatabaseWrapper) -> Self | None:
-        for wrapper in connection.execute_wrappers:
-            if isinstance(wrapper, cls):
-                return wrapper
-        return None
-
-    def __call__(
-        self, execute: Execute, sql: object, params: object, many: bool, context: Mapping[str, Any]
-    ) -> object:
-        statements = classify(sql) if type(sql) is str else _classify_object(sql, context)
+    def run_statement(self, execute: Proceed, cursor: CursorWrapper, sql: object) -> object:
+        statements = statements_in(sql, cursor)
         only_reads = True
         for statement in statements:
             if statement.reads:
@@ -57,12 +38,12 @@ class Observer:
         if self._transaction.began is None and self._is_in_transaction():
             self._transaction.began = clock()
         if only_reads:
-            return execute(sql, params, many, context)
+            return execute()
         has_succeeded = False
         try:
-            result = execute(sql, params, many, context)
-            if self._connection.vendor == "sqlite" and context["cursor"].description:
-                result = self._finish_statement(context["cursor"])
+            result = execute()
+            if self._connection.vendor == "sqlite" and cursor.description:
+                result = self._finish_statement(cursor)
             has_succeeded = True
             return result
         finally:
@@ -70,16 +51,19 @@ class Observer:
                 self._apply(statement, has_succeeded)
 
     def read(self, tables: frozenset[str]) -> None:
-        if chain := open_reads.get():
-            transaction = self._transaction
-            chain[-1].add_query(self._connection.alias, tables, transaction.began or clock())
-            if transaction.writes and not transaction.was_reported:
-                chain[-1].uncommitted |= transaction.writes
-                transaction.show_to_caller()
+        capture = current_capture()
+        if capture is None:
+            return
+        transaction = self._transaction
+        capture.database.add_query(self._connection.alias, tables, transaction.began or clock())
+        if transaction.writes and not transaction.was_reported:
+            capture.database.uncommitted |= transaction.writes
+            transaction.show_to_caller()
 
     def write(self, writes: frozenset[Write]) -> None:
-        if chain := open_reads.get():
-            chain[-1].written |= writes
+        capture = current_capture()
+        if capture:
+            capture.database.written |= writes
         if self._is_in_transaction():
             self._transaction.add(writes)
             self._transaction.show_to_caller()
@@ -114,7 +98,9 @@ class Observer:
             self.reset()
 
     def _is_in_transaction(self) -> bool:
-        return (self._has_begun or not self._connection.autocommit) and not self._is_in_test_case()
+        # Django's `autocommit` is also false until the connection has been opened.
+        is_manual = not self._connection.autocommit and self._connection.connection is not None
+        return (self._has_begun or is_manual) and not self._is_in_test_case()
 
     def _is_in_test_case(self) -> bool:
         """A TestCase never commits, and all of it sees its writes. So they count at once."""
@@ -136,6 +122,16 @@ class Observer:
         self._has_begun = False
         self._transaction.end()
 
+    def end_transaction(self, proceed: Proceed, step: TransactionStep) -> None:
+        if step == "commit":
+            self._commit(proceed)
+        elif step == "rollback":
+            self._rollback(proceed)
+        elif step == "autocommit on":
+            self._switch_autocommit_on(proceed)
+        else:
+            self._close(proceed)
+
     def _commit(self, commit: Callable[[], None]) -> None:
         writes = self._transaction.writes
         try:
@@ -153,16 +149,11 @@ class Observer:
         self._undo(self._transaction.writes)
         self.reset()
 
-    def _set_autocommit(
-        self, switch: Callable[..., None], autocommit: bool, *args: object, **kwargs: object
-    ) -> None:
+    def _switch_autocommit_on(self, switch: Callable[[], None]) -> None:
         writes = self._transaction.writes
-        if not autocommit or self._connection.in_atomic_block:
-            switch(autocommit, *args, **kwargs)
-            return
         try:
             self.reset()  # first, as the switch runs on_commit hooks, which may write
-            switch(autocommit, *args, **kwargs)
+            switch()
         finally:
             self._report(writes)  # on SQLite and MySQL the switch commits
             if not self._connection.autocommit:  # PostgreSQL refused, and the transaction goes on
@@ -177,9 +168,11 @@ class Observer:
                 self.reset()
 
 
-def _classify_object(sql: Any, context: Mapping[str, Any]) -> tuple[Statement, ...]:
+def statements_in(sql: Any, cursor: CursorWrapper) -> tuple[Statement, ...]:
+    if type(sql) is str:
+        return classify(sql)
     if hasattr(sql, "as_string"):  # composed with psycopg.sql
-        return classify(sql.as_string(context["cursor"].cursor))
+        return classify(sql.as_string(cursor.cursor))
     if isinstance(sql, bytes):
         return classify(sql.decode(errors="replace"))
     return classify(str(sql)) if isinstance(sql, str) else (UNKNOWN,)
@@ -199,6 +192,9 @@ class _Fetched:
 
     def __iter__(self) -> Iterator[object]:
         return self._rows
+
+    def __next__(self) -> object:
+        return next(self._rows)
 
     def fetchone(self) -> object:
         return next(self._rows, None)

@@ -9,6 +9,7 @@ from django.conf import settings
 from django.db.models import Field, Model
 
 from django_stampede import conf
+from django_stampede.core.database import Write
 from django_stampede.tracking.schema import (
     EVERYTHING,
     current_schema,
@@ -16,7 +17,6 @@ from django_stampede.tracking.schema import (
     plain_name,
     table_of,
 )
-from django_stampede.tracking.statements import Write
 
 
 class _Target(NamedTuple):

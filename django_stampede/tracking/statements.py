@@ -6,17 +6,11 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
+from django_stampede.core.database import Write
 from django_stampede.tracking.schema import EVERYTHING, current_schema, plain_name
 
 # Longer ones seldom come twice, and would fill the memory.
 LONGEST_REMEMBERED = 16_000
-
-
-class Write(NamedTuple):
-    """A change to one table."""
-
-    table: str
-    columns: frozenset[str] | None = None  # known for an UPDATE
 
 
 class Control(Enum):

@@ -9,6 +9,8 @@ from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 
 from django_stampede import conf
+from django_stampede.core.capture import current_capture
+from django_stampede.core.database import Age, Part, Write
 from django_stampede.core.entry import Entry
 from django_stampede.core.footprint import Footprint
 from django_stampede.core.handle import Runtime
@@ -17,10 +19,8 @@ from django_stampede.runtime.executors import drive
 from django_stampede.tracking.backlog import UnsentTables
 from django_stampede.tracking.mirror import Mirror, Reading, Snapshot
 from django_stampede.tracking.policy import Policy
-from django_stampede.tracking.reads import Age, Part, open_reads
-from django_stampede.tracking.recording import Ignored, Recorded, touches
+from django_stampede.tracking.recording import Recorded, touches
 from django_stampede.tracking.schema import EVERYTHING
-from django_stampede.tracking.statements import Write
 from django_stampede.tracking.transactions import pending_writes, writing
 
 
@@ -150,7 +150,8 @@ class TableTracker:
     # Building
 
     def depend_on(self, footprint: Footprint) -> None:
-        if not (chain := open_reads.get()):
+        capture = current_capture()
+        if capture is None:
             return
         (position, changed), now = self._changed(footprint), time.time()
         refresh_at, deadline = self._limits(footprint, changed)
@@ -162,7 +163,7 @@ class TableTracker:
             # every write to the page's other tables since this part was built.
             latest = max(position, own) if position.epoch == own.epoch else position
             age = Age(latest, now, refresh_at, deadline)
-        chain[-1].add_part(Part(self, footprint.listed, footprint.is_output), age)
+        capture.database.add_part(Part(self, footprint.listed, footprint.is_output), age)
 
     async def record(self, store: LedgerStore, max_lag: float | None) -> Recorded:
         # Race: a write commits while the callback runs, or between its query and its commit.
@@ -170,6 +171,3 @@ class TableTracker:
         snapshot, start = await self._sync(store)
         mirror = self._fallback_mirror if store is self._fallback else self._mirror
         return Recorded(self.policy, mirror, self, snapshot, start, max_lag)
-
-    def ignore(self) -> Ignored:
-        return Ignored()

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from django_stampede.tracking.statements import Write
+from django_stampede.core.database import Write
 
 
 class Transaction:

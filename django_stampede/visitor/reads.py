@@ -1,72 +1,112 @@
-"""What a render read of its request, and where. The watch fills it in, and the rules judge it."""
+"""The part of a capture that is about the visitor: what one build read of its request."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable
 
-from django.template import Node, context_processors
+from django.http import HttpRequest
 
-from django_stampede.pages.frames import frames
-from django_stampede.visitor.attributes import Attribute
-
-# In place of a name, where a whole mapping was read.
-EVERY = "*"
-# What is read beneath one of these functions goes into a log or a decision, not into the page.
-_NOT_FOR_THE_PAGE = frozenset(
-    {
-        ("logging", "handle"),
-        ("sentry_sdk.client", "capture_event"),
-        ("structlog._base", "_process_event"),
-        ("django_stampede.visitor.previews", "reason_for_preview"),
-    }
+from django_stampede.core.capture import Tracer
+from django_stampede.hooks.objects import unwatched
+from django_stampede.hooks.request import EVERY, HEADER_MEMOS, OWN_PREFIXES, STOCK_ATTRIBUTES
+from django_stampede.hooks.stack import calling_line, objects_being_memoized
+from django_stampede.visitor.inputs import (
+    PLAIN_SCOPE_KEYS,
+    SCOPE,
+    Input,
+    Read,
+    describe,
+    is_covered,
 )
-_GO_BETWEENS = ("django.", "django_stampede.", "collections.", "functools.", "asgiref.")
+from django_stampede.visitor.summary import summarize
+
+# Gives the line that is reading, or None if the read does not count.
+Locate = Callable[[], str | None]
+# The keys of an ASGI scope that tell of the visitor, as the META keys that tell the same.
+_SCOPE_AS_META = {
+    EVERY: EVERY, "headers": EVERY, "client": "REMOTE_ADDR",
+    "cookies": "HTTP_COOKIE", "session": "HTTP_COOKIE", "user": "HTTP_COOKIE",
+}  # fmt: skip
+_SHARED_SCOPE_KEYS = frozenset({*PLAIN_SCOPE_KEYS, "method", "query_string"})
 
 
-class AttributeRead(NamedTuple):
-    """An attribute of the request as it was before the render, and the line that read it."""
-
-    value: Attribute
-    line: str
-
-
-@dataclass
 class Reads:
-    """Whatever was asked for counts, whether the request had it or not."""
+    """Is told of each use of the request from its making on, and keeps the first of each."""
 
-    meta: dict[str, str] = field(default_factory=dict)  # each key's first reader; headers too
-    attributes: dict[str, AttributeRead] = field(default_factory=dict)
-    cookies: set[str] = field(default_factory=set)
-    scope: set[str] = field(default_factory=set)
-    # The attributes in which the render left plain data.
-    written: set[str] = field(default_factory=set)
+    def __init__(
+        self, request: HttpRequest, tracer: Tracer | None = None, locate: Locate = calling_line
+    ) -> None:
+        self._request = request
+        self._tracer = tracer
+        self._locate = locate
+        # What the build itself puts on the request is no input.
+        self._before = vars(request).copy()
+        self._inputs: dict[Input, Read] = {}
+        # What logging read does not count, unless it left a memo that the build goes on to use.
+        self._logged: dict[Input, Read] = {}
+        self._memos: set[int | str] = set()  # objects by their id, and attributes by name
+        self._used: set[int | str] = set()
 
+    @property
+    def inputs(self) -> dict[Input, Read]:
+        if self._used.isdisjoint(self._memos):
+            return self._inputs.copy()
+        return self._logged | self._inputs
 
-def reading_line() -> str | None:
-    """The line of a template or a file that is reading now. None if the read does not count."""
-    line = ""
-    for module, frame in frames():
-        code = frame.f_code
-        if (module, code.co_name) in _NOT_FOR_THE_PAGE or code is context_processors.debug.__code__:
-            return None
+    def summarize(self) -> bytes:
+        return summarize(self._request, self.inputs)
+
+    def note(self, kind: str, name: str = "") -> None:
+        if kind == "assignment":
+            if self._logged and not self._locate():
+                self._memos.add(name)
+            return
+        if self._tracer and self._locate():
+            self._tracer.note(kind, name)
+        if kind == "attribute":
+            self._note_attribute(name)
+        elif (kind, name) not in self._inputs:
+            inputs, line = self._reader()
+            inputs.setdefault(Input(kind, name), Read(line))
+        if kind == "scope" and name in _SCOPE_AS_META:
+            self.note("header", _SCOPE_AS_META[name])
+        elif kind == "scope" and name not in _SHARED_SCOPE_KEYS:
+            self.note("attribute", SCOPE + name)
+
+    def _reader(self) -> tuple[dict[Input, Read], str]:
+        """Where the present read belongs, and its line."""
+        line = self._locate()
         if line:
-            continue
-        if not f"{module}.".startswith(_GO_BETWEENS):
-            line = f"{code.co_filename}:{frame.f_lineno}"
-        elif code.co_name == "render_annotated":
-            line = template_line(frame.f_locals["self"])
-    return line or "an unknown line"
+            return self._inputs, line
+        self._memos.update(map(id, objects_being_memoized()))
+        return self._logged, "a logging filter or handler"
 
+    def _note_attribute(self, name: str) -> None:
+        if name in self._used:
+            return
+        inputs, line = self._reader()
+        if inputs is self._inputs:
+            self._used.update((name, id(vars(self._request).get(name, self))))
+        if self._was_assigned(name) or is_covered(name):
+            return
+        value = describe(self._before, name)
+        if name == "htmx" and value.kind == "object":  # django-htmx's only wraps headers
+            return
+        inputs.setdefault(Input("attribute", name), Read(line, value))
 
-def objects_being_memoized() -> Iterator[object]:
-    """The lazy objects, and the owners of cached properties, that are being evaluated now."""
-    for module, frame in frames():
-        if module in ("django.utils.functional", "functools"):
-            local = frame.f_locals
-            if (owner := local.get("instance", local.get("self"))) is not None:
-                yield owner
+    def _was_assigned(self, name: str) -> bool:
+        return vars(self._request).get(name, self) is not self._before.get(name, self)
 
-
-def template_line(node: Node) -> str:
-    origin, token = getattr(node, "origin", None), node.token
-    return f"{origin.name}:{token.lineno}" if origin and token else ""
+    def attributes_written(self) -> set[str]:
+        """Those in which the build has left plain data or a row, for outer middleware to read."""
+        attributes = vars(self._request)
+        written = set()
+        for name in attributes.keys() - STOCK_ATTRIBUTES:
+            if is_covered(name) or name.startswith(OWN_PREFIXES) or name in HEADER_MEMOS:
+                continue
+            read = self._inputs.get(Input("attribute", name))
+            # A list or a dict may have been changed in place.
+            if self._was_assigned(name) or (read and read.value.kind == "data"):
+                with unwatched():
+                    now = describe(attributes, name)
+                if now.kind in ("data", "model") and not (read and read.value == now):
+                    written.add(name)
+        return written

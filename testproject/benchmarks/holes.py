@@ -35,7 +35,6 @@ def tracked_site():
     return override_settings(
         CACHES={"default": tracked, "django-redis": settings.CACHES["django-redis"]},
         MIDDLEWARE=["django.middleware.csrf.CsrfViewMiddleware"],
-        STAMPEDE_PAGES={"AUTO_HOLES": True},
     )
 
 

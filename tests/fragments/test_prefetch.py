@@ -10,7 +10,7 @@ from django.test import Client
 
 from django_stampede import invalidate_fragment, invalidate_pages
 from django_stampede.core import prefetch
-from django_stampede.pages.fragments import fragment_tag
+from django_stampede.fragments.caching import fragment_tag
 from tests.support import topologies
 from tests.support.commands import sent_to_servers_known_down
 from tests.support.fragments import fragment, learned, source

@@ -3,7 +3,7 @@
 from django.template import Context, Template
 
 from django_stampede import invalidate_fragment
-from django_stampede.pages.fragments import fragment_tag
+from django_stampede.fragments.caching import fragment_tag
 from tests.support.commands import before_reply
 from tests.support.fragments import fragment, learned, source
 

@@ -20,8 +20,3 @@ def each_site(request, settings, cache, flavour, db):
 def site(settings, cache, db):
     """For rules that the way in makes no difference to."""
     return _site(settings, "middleware", is_async=False)
-
-
-@pytest.fixture
-def auto(settings):
-    settings.STAMPEDE_PAGES = {"AUTO_HOLES": True}

@@ -152,13 +152,10 @@ class Person:
         return is_hit(response)
 
 
-@pytest.mark.parametrize(
-    ("has_auto", "seed"),
-    [(True, 0), *(pytest.param(n % 2 == 0, n, marks=pytest.mark.slow) for n in (1, 2, 3))],
-)
-def test_each_response_is_that_of_the_uncached_site(each_site, settings, has_auto, seed):
-    settings.STAMPEDE_PAGES = {"AUTO_HOLES": has_auto, "BYPASS_IF": [f"{__name__}.is_reference"]}
-    chance = random.Random(f"{seed} {has_auto} {each_site.through} {each_site.is_async}")
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_each_response_is_that_of_the_uncached_site(each_site, settings, seed):
+    settings.STAMPEDE_PAGES = {"BYPASS_IF": [f"{__name__}.is_reference"]}
+    chance = random.Random(f"{seed} {each_site.through} {each_site.is_async}")
     build_site(each_site, chance)
     people = [Person(each_site, chance, n) for n in range(6)]
     # Those without a session: other threads do not see this test's users.

@@ -85,7 +85,7 @@ def test_so_does_the_hole_of_a_stored_fragment_that_was_filled_in_place(site):
     assert [site.visitor(name).request("post").text for name in "ab"] == ["<a>", "<b>"]
 
 
-def test_one_with_a_hidden_token_is_not_stored(site, auto):
+def test_one_with_a_hidden_token_is_not_stored(site):
     load = Loader("x")
     page_from(site, fragment("{{ load }} {{ csrf_token }} {{ csrf_token|upper }}"), {"load": load})
     site.visitor().request("post")
@@ -111,7 +111,7 @@ def test_a_changed_template_is_a_miss(settings, show):
 
 
 @pytest.mark.parametrize("method", ["get", "post"])
-def test_with_auto_holes_each_reader_gets_her_own_token(site, auto, method):
+def test_each_reader_gets_their_own_token(site, method):
     load = Loader("x")
     page_from(site, fragment("{{ load }} {{ csrf_token }}"), {"load": load})
     for number in range(2):

@@ -25,7 +25,6 @@ from django.core.management.base import OutputWrapper
 from django.db import connection, transaction
 from django.db.transaction import non_atomic_requests
 from django.http import FileResponse, HttpResponse
-from django.middleware import csrf
 from django.middleware.csrf import get_token
 from django.template import RequestContext, Template
 from django.utils import timezone, translation
@@ -40,7 +39,7 @@ from django_redis.compressors.identity import IdentityCompressor
 from django_redis.pool import ConnectionFactory
 from rest_framework.request import Request
 
-from django_stampede.hooks import private
+from django_stampede.hooks import events, private
 from testproject.servers import ROOT
 
 
@@ -50,9 +49,9 @@ def view(request):
 
 def test_no_other_module_touches_a_private_name():
     trees = {
-        path.name: ast.parse(path.read_text())
+        path: ast.parse(path.read_text())
         for path in (ROOT / "django_stampede").rglob("*.py")
-        if path.name != "private.py"
+        if path.parent.name != "hooks"
     }
     # Documented despite the underscore: Django's model API, and NamedTuple's.
     public = {
@@ -260,9 +259,8 @@ def test_a_connections_socket(server):
 
 
 def test_each_csrf_token_is_reported(rf, monkeypatch):
-    monkeypatch.setattr(csrf, "_mask_cipher_secret", csrf._mask_cipher_secret)  # to undo it
     heard = []
-    private.report_csrf_tokens(lambda token: heard.append(token))
+    monkeypatch.setattr(events, "csrf_token_made", [heard.append])
     assert [get_token(rf.get("/")), get_token(rf.get("/"))] == heard
 
 

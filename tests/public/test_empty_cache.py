@@ -16,8 +16,8 @@ from django.urls import path
 
 from django_stampede import cache_flexible, get_cache
 from django_stampede.isolation import empty_caches
+from django_stampede.pages.outer import experience_of
 from django_stampede.testing import EmptyCacheMixin, assert_cache_status
-from django_stampede.visitor.outer import experience_of
 from testproject.servers import ROOT, free_port
 from tests.support import topologies
 from tests.support.callers import PATIENCE, eventually, spawn

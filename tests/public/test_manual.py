@@ -12,10 +12,10 @@ import pytest
 
 import django_stampede
 from django_stampede import checks, conf, signals
+from django_stampede.conf.pages import SiteSettings
 from django_stampede.management.commands import cache_stats
 from django_stampede.management.commands.warm_cache import Command
 from django_stampede.ops.warm import sources
-from django_stampede.pages.config import SiteSettings
 from testproject.run import Shop
 from testproject.servers import ROOT
 from tests.support.examples import RUNNERS, blocks

@@ -6,7 +6,7 @@ import contextvars
 import pytest
 from asgiref.sync import sync_to_async
 
-from django_stampede.core.dependencies import Dependencies, collecting
+from django_stampede.core.capture import Capture, capturing
 from tests.support.callers import Loader, eventually, never, spawn
 from tests.support.internals import followers, wait_for_refreshes
 
@@ -144,11 +144,11 @@ def test_a_loop_that_ends_at_any_step_leaves_the_key_free(cache, steps):
 
 def test_a_dropped_task_that_is_collected_during_a_build_hides_none_of_its_parts(cache):
     async def task():
-        with collecting(Dependencies()):
+        with capturing(Capture("build")):
             await asyncio.sleep(0)
 
     contextvars.Context().run((dropped := task()).send, None)
-    with collecting(read := Dependencies()):
+    with capturing(read := Capture("build")):
         dropped.close()
         cache.remember("part", 60, lambda: 1, tags="t")
     assert [list(tags) for tags in read.tags.values()] == [["t"]]

@@ -3,10 +3,10 @@
 from contextlib import contextmanager
 from unittest import mock
 
+from django_stampede.core.capture import Capture, capturing
 from django_stampede.core.lease import Lease
 from django_stampede.core.ledger import CLOCK
 from django_stampede.runtime.executors import drive
-from django_stampede.tracking.reads import Reads, reading
 from django_stampede.tracking.recording import Recorded
 from tests.support.callers import Loader
 
@@ -55,7 +55,7 @@ def as_request(function):
     """Its reads are then kept as a view's are."""
 
     def run():
-        with reading(Reads(is_request=True)):
+        with capturing(Capture("request")):
             return function()
 
     return run

@@ -1,4 +1,4 @@
-"""Workers of version 0.1 and of today share their leases."""
+"""Workers of earlier releases and of today share their leases, writes and invalidations."""
 
 import io
 import json
@@ -7,21 +7,23 @@ import sys
 import tarfile
 
 import pytest
+from django.http import HttpResponse
 
 from testproject.servers import ROOT
 from tests.support.callers import Loader, never, spawn
 from tests.support.internals import wait_for_holder
+from tests.support.site import Site
 
 pytestmark = pytest.mark.slow
-RELEASED = "489e835"
 # It evaluates each line of its input, and prints the result.
 WORKER = """
-import json, sys, django
+import json, os, sys, django
 from django.conf import settings
 settings.configure(CACHES={"default": json.loads(sys.argv[1])})
 django.setup()
 from django.core.cache import cache
-import django_stampede.core.turn
+import django_stampede
+assert django_stampede.__file__.startswith(os.getcwd())
 def held():
     print(json.dumps("running"), flush=True)
     return input()
@@ -45,9 +47,9 @@ class OldWorker:
         return self.answer()
 
 
-@pytest.fixture
-def old(cache, settings, tmp_path):
-    command = ["git", "archive", RELEASED, "django_stampede"]
+@pytest.fixture(params=["489e835", "fc12d01"])
+def old(request, cache, settings, tmp_path):
+    command = ["git", "archive", request.param, "django_stampede"]
     if (archive := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
         pytest.skip("This is not a clone with the released commit.")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
@@ -86,3 +88,11 @@ def test_a_value_from_a_stale_part_is_stale_to_an_old_worker(cache, old):
     cache.invalidate_tags("t", soft=True)
     cache.flexible("whole", (60, 600), lambda: cache.get("part"), tags="t")
     assert old("cache.get('whole'), cache.inspect('whole').state") == ["old", "stale"]
+
+
+def test_a_value_that_read_the_visitor_is_a_miss_to_an_old_worker(cache, old, settings):
+    site = Site(settings, "decorator", is_async=False)
+    site.route(lambda r: HttpResponse(cache.remember("k", 60, lambda: r.COOKIES["theme"])))
+    assert site.visitor(theme="dark").get().text == cache.get("k") == "dark"
+    assert old("cache.get('k'), cache.remember('k', 60, lambda: 'own')") == [None, "own"]
+    assert cache.get("k") == "own"

@@ -11,7 +11,7 @@ import pytest
 from asgiref.sync import async_to_sync
 
 from django_stampede import add_tags, invalidate_url
-from django_stampede.core import dependencies
+from django_stampede.core import capture
 from django_stampede.runtime.primitives import BoundedDict
 from testproject.lab.burst import burst, request
 from testproject.servers import ROOT
@@ -98,12 +98,12 @@ def forked_during(held, call, work):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_can_add_tags_though_its_parent_was_adding_some(cache, monkeypatch):
-    held, parse = Loader(None, held=True), dependencies.parse_tags
+    held, parse = Loader(None, held=True), capture.parse_tags
 
     def parse_slowly(tags):
         return (tags == ("a", "b") and held()) or parse(tags)
 
-    monkeypatch.setattr(dependencies, "parse_tags", parse_slowly)
+    monkeypatch.setattr(capture, "parse_tags", parse_slowly)
     status = forked_during(
         held,
         lambda: cache.remember("parent", 60, lambda: add_tags("a") or add_tags("b")),

@@ -2,9 +2,7 @@ import pytest
 from django.core.checks import run_checks
 from django.core.exceptions import ImproperlyConfigured
 
-from tests.support import databases
 from tests.support.callers import never
-from tests.support.databases import Worker
 from tests.support.tracking import name
 
 
@@ -49,22 +47,6 @@ def test_it_needs_the_app(configure, settings):
     settings.INSTALLED_APPS = [app for app in settings.INSTALLED_APPS if app != "django_stampede"]
     with pytest.raises(ImproperlyConfigured, match="INSTALLED_APPS"):
         configure().get("k")
-
-
-def installed_hooks():
-    from django.core.handlers.base import BaseHandler
-    from django.db import connection, connections
-
-    connection.ensure_connection()
-    wrapped = hasattr(BaseHandler.make_view_atomic, "__wrapped__")
-    return bool(connection.execute_wrappers), "commit" in vars(connections["default"]), wrapped
-
-
-@pytest.mark.parametrize("stampede", [{}, {"TRACK": {}}])
-def test_hooks_are_installed_only_with_the_setting(deployment, stampede):
-    config = {**deployment.config, "STAMPEDE": stampede}
-    with databases.sqlite() as database, Worker(database, config) as worker:
-        assert worker(installed_hooks) == (bool(stampede),) * 3
 
 
 def test_entries_from_before_stay_hits_but_tracked_ones_need_a_tracker(configure, settings, ann):

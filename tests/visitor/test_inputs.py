@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-from types import SimpleNamespace
 
 import pytest
 import sentry_sdk
@@ -197,7 +196,6 @@ def test_what_a_render_writes_into_meta_reaches_the_outer_layers(site):
         lambda pk: {"ids": [pk]},
         lambda pk: Group(pk=pk, name=pk),
         lambda pk: (lazy := SimpleLazyObject(lambda: int(pk))) and lazy,
-        lambda pk: SimpleNamespace() if pk == "1" else None,
     ],
 )
 def test_an_attribute_from_outer_middleware_is_part_of_the_variant(site, wrap, caplog):

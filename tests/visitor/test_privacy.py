@@ -64,8 +64,8 @@ def adds_message(request):
         (with_headers(Cache_Control=" NO-STORE "), "no-store"),
         (with_headers(Cache_Control="public, no-cache"), "no-cache"),
         (with_headers(Vary="Accept, * "), "vary"),
-        (from_template("{% csrf_token %}"), "csrf"),
-        (lambda request: TemplateResponse(request, template("{{ csrf_token }}")), "csrf"),
+        (from_template("{{ csrf_token|upper }}"), "csrf"),
+        (lambda request: TemplateResponse(request, template("{{ csrf_token|lower }}")), "csrf"),
         (writes_session, "session"),
         (adds_message, "messages"),
         (lambda request: "x" * (2 * 1024 * 1024 + 1), "body-size"),
@@ -148,10 +148,7 @@ def test_an_async_view_that_awaits_the_user_is_seen(site):
 def test_a_page_that_consults_nobody_is_for_everybody(site):
     site.page(from_template("{% for m in messages %}{{ m }}{% endfor %}news"))
     first = site.visitor("alice").get()
-    stored = (
-        "fwd=uri-miss; stored" if site.through == "decorator" else "fwd=bypass; detail=credentials"
-    )
-    assert status(first) == stored
+    assert status(first) == "fwd=bypass; detail=credentials"
     site.get()
     hit = site.visitor("bob").get()
     assert is_hit(hit)
@@ -345,7 +342,7 @@ def test_two_uses_of_one_view_class_do_not_share_a_key(site):
 
 @pytest.mark.parametrize("through", ["decorator"])
 @pytest.mark.parametrize(
-    "view", [csrf_protect(from_template("{% csrf_token %}")), CONSULTS["session key"]]
+    "view", [csrf_protect(from_template("{{ csrf_token|upper }}")), CONSULTS["session key"]]
 )
 def test_per_user_does_not_pass_one_sessions_secrets_to_another(site, settings, view):
     settings.CSRF_USE_SESSIONS = True

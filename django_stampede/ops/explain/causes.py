@@ -3,171 +3,108 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from django_stampede.hooks import private
-from django_stampede.ops.explain.dry_run import DryPage, RefusedFragment
-from django_stampede.ops.explain.explanation import Cause, Edit, Effect
-from django_stampede.ops.explain.places import Place, place_of_view
-from django_stampede.ops.explain.trace import Event, Trace
-from django_stampede.ops.explain.wording import WORDINGS, Wording
-from django_stampede.pages.config import meta_name, session_cookie, site_settings
-from django_stampede.pages.record import ATTRIBUTE
-from django_stampede.visitor.advice import always_bypasses, shown_name
-from django_stampede.visitor.reads import EVERY
-from django_stampede.visitor.visitor import MESSAGES_COOKIE
+from django_stampede import conf
+from django_stampede.backends.aliases import runtime_of
+from django_stampede.conf.pages import site_settings
+from django_stampede.ops.explain.dry_run import DryPage
+from django_stampede.ops.explain.explanation import Cause, Edit
+from django_stampede.ops.explain.places import Place, PlaceKind, place_of_view
+from django_stampede.ops.explain.trace import RefusedFragment, Trace
+from django_stampede.tracking.policy import Policy, labels_to_ignore
+from django_stampede.tracking.tracker import TableTracker
+from django_stampede.visitor.inputs import USER
+from django_stampede.visitor.reasons import REASONS, Finding, findings_in
 
-_DIRECTIVES = "private", "no-store", "no-cache"
-# What is behind each reason that has no name of its own.
-_EVENTS: dict[str, list[Event]] = {
-    "csrf": [("csrf", "")],
-    "nonce": [("nonce", "")],
-    "messages": [("add-message", "")],
-    "session": [("change-session", "")],
-    "vary": [("vary", "*")],
-    "expired": [("directive", "max-age"), ("directive", "s-maxage")],
-    "header": [("meta", EVERY)],
+_LAZY = "with SimpleLazyObject, and use it only in {% nocache %}:"
+_EACH_VISIT = "Do this in a function that the view gives to on_each_visit():"
+# How to take a read out of the shared part, by the kind of line that it is at.
+_MOVE_READ: dict[PlaceKind, str] = {
+    "template": "Put {% nocache %} around these parts, and name the variables that they use:",
+    "in-place": (
+        "This {% nocache %} was rendered in place. Move it out to around the tag that renders this "
+        "template, or have the view answer with render() or a TemplateResponse:"
+    ),
+    "processor": f"Make this context processor lazy {_LAZY}",
+    "receiver": "Send this signal from a function that the view gives to on_each_visit():",
+    "code": f"Make this lazy {_LAZY}",
 }
+# The same for what a render does, and a hit would not.
+_MOVE_WORK: dict[PlaceKind, str] = _MOVE_READ | {"processor": _EACH_VISIT, "code": _EACH_VISIT}
+_MOVES = {"read": _MOVE_READ, "work": _MOVE_WORK}
 
 
-def cause(
-    effect: Effect, detail: str, places: Iterable[Place | None] = (), name: str = "", case: str = ""
-) -> Cause:
-    """`case` picks the wording, where `detail` does not."""
-    unknown = Wording(f"Cache-Status gives the reason {detail!r}.", "")
-    summary, mend, by_place = WORDINGS.get(case or detail, unknown)
-    edits = [Edit(at, by_place[at.kind] if by_place else "") for at in dict.fromkeys(places) if at]
-    shown = name if detail in ("status", "write", *_DIRECTIVES) else repr(name)
-    summary, mend = summary.replace("{name}", shown), mend.replace("{name}", shown)
-    return Cause(effect, detail, name, summary, mend, edits)
+def cause_of(finding: Finding, places: Iterable[Place | None] = ()) -> Cause:
+    reason = finding.reason
+    moves = _MOVES.get(reason.move, {})
+    edits = [Edit(place, moves.get(place.kind, "")) for place in dict.fromkeys(places) if place]
+    summary = finding.fill_in(reason.message)
+    remedy = finding.fill_in(reason.remedy)
+    return Cause(reason.effect, reason.detail, finding.shown_name, summary, remedy, edits)
 
 
-def about_fragment(fragment: RefusedFragment) -> Cause:
-    case = "passing-fragment" if fragment.passed_out else "personal-fragment"
-    found = cause("note", "fragment", [fragment.place], fragment.name, case)
-    return found._replace(summary=found.summary.replace("something", fragment.passed_out or "", 1))
-
-
-class PageCauses:
+def causes_of_page(page: DryPage, trace: Trace) -> Iterator[Cause]:
     """All those of a page whose view gave a 200, once its response has left."""
-
-    def __init__(self, page: DryPage, trace: Trace) -> None:
-        self._page, self._trace, self._render = page, trace, page.departure.render
-        self._added = page.departure.added
-        self._found = self._render.dependence(self._added)
-        self._view = place_of_view(getattr(page.visit.request.resolver_match, "func", None))
-
-    def __iter__(self) -> Iterator[Cause]:
-        for reason in dict.fromkeys(self._render.reasons_for_all(self._found, self._added)):
-            yield from self._stops(reason)
-        yield from self._limits()
-        yield from self._splits()
-        yield from self._notes()
-
-    def _at(self, *events: Event) -> list[Place | None]:
-        return [*self._trace.places_of(*events)] or [self._view]
-
-    def _stops(self, reason: str) -> Iterator[Cause]:
-        if reason == "set-cookie":
-            outer = [refusal.cookie for refusal in self._added.refusals if refusal.cookie]
-            for name in (*self._render.cookies_set, *outer):
-                case = "outer-cookie" if name in outer else ""
-                yield cause("stops", reason, self._at(("set-cookie", name)), name, case)
-        elif reason in _DIRECTIVES:
-            yield cause("stops", reason, self._at(("directive", reason)), reason, "directive")
-        elif reason == "client-address":
-            for key in sorted(self._found.personal.keys() - {EVERY}):
-                yield cause("stops", reason, self._at(("meta", key)), key)
-        elif reason == "request-attribute":
-            for name in self._found.objects:
-                yield cause("stops", reason, self._at(("attribute", name)), name)
-        elif reason == "write":
-            yield from self._writes("stops", "") or [cause("stops", reason, (), "the database")]
-        else:
-            is_hidden = reason in ("csrf", "nonce") and site_settings().auto_holes
-            case = f"hidden-{reason}" if is_hidden else ""
-            yield cause("stops", reason, self._at(*_EVENTS.get(reason, ())), case=case)
-
-    def _writes(self, effect: Effect, case: str) -> list[Cause]:
-        places: dict[str, list[Place | None]] = {}
-        for query in self._page.queries:
-            for write in query.writes:
-                table = "the database" if write.table in ("", "*") else write.table
-                places.setdefault(table, []).append(query.place or self._view)
-        return [cause(effect, "write", found, table, case) for table, found in places.items()]
-
-    def _limits(self) -> Iterator[Cause]:
-        audience, visit = self._render.audience(self._found), self._page.visit
-        if audience.anonymous_only:
-            yield from self._about_visitor()
-        for name in audience.cookies:
-            case = "all-cookies" if name == EVERY else ""
-            yield cause("limits", "cookie", self._at(("cookie", name)), name, case)
-        for key in audience.headers:
-            if not always_bypasses(key):
-                places = self._at(("meta", key))
-                yield cause("limits", "header", places, shown_name(key), "absent-header")
-        keys: dict[str, list[Event]] = {}
-        for key in audience.session_keys:  # a shop may ask for one key for each product
-            keys.setdefault(re.sub(r"\d+", "#", key), []).append(("session-key", key))
-        for key, events in keys.items():
-            yield cause("limits", "session", self._at(*events), key, "session-key")
-        if audience.allows_messages or private.message_storage(visit.request) is None:
-            return
-        reads: list[Event] = [("read-messages", ""), ("cookie", MESSAGES_COOKIE), ("cookie", EVERY)]
-        if site_settings().auto_holes or self._trace.places_of(*reads):
-            yield cause("limits", "messages", self._at(*reads), case="shows-messages")
-        if not site_settings().auto_holes:  # so it is for every page, and no fault of this one
-            yield cause("note", "messages", case="pending-messages")
-
-    def _about_visitor(self) -> Iterator[Cause]:
-        places_of = self._trace.places_of
-        of_user = places_of(("user", ""))
-        # Loading the user reads the session.
-        used = places_of(("session", ""), ("cookie", session_cookie()), ("cookie", EVERY))
-        lines = set(map(str, of_user))
-        of_session = [place for place in used if str(place) not in lines]
-        if of_user or not of_session:
-            case = "user-per-user" if self._page.visit.policy.per_user else "user"
-            yield cause("limits", "credentials", of_user or [self._view], "user", case)
-        if of_session:
-            case = "whole-session" if site_settings().auto_holes else "any-session"
-            yield cause("limits", "credentials", of_session, "session", case)
-
-    def _splits(self) -> Iterator[Cause]:
-        visit, render = self._page.visit, self._render
-        for name in sorted({*self._found.variant, *render.vary, *self._added.vary} - {"*"}):
-            if attribute := name.partition(ATTRIBUTE)[2]:
-                if self._has_values(attribute):
-                    places = self._at(("attribute", attribute))
-                    yield cause("splits", "variant", places, attribute, "variant-attribute")
+    visit = page.visit
+    view = place_of_view(getattr(visit.request.resolver_match, "func", None))
+    findings = findings_in(page.pending.judgement.evidence, "stops", "limits", "splits")
+    places: dict[Finding, list[Place | None]] = {}
+    for finding in findings:
+        found = trace.places_of(*finding.events)
+        if finding.reason is REASONS["session"]:  # loading the user reads the session
+            of_user = set(map(str, trace.places_of(USER)))
+            found = [place for place in found if str(place) not in of_user]
+            if of_user and not found:
                 continue
-            case = "outer-vary" if name in self._added.vary else "variant-header"
-            places = self._at(("meta", meta_name(name)), ("vary", name))
-            case = "own-vary" if name in render.vary else case
-            yield cause("splits", "variant", places, name.title(), case)
-        for name in site_settings().vary_cookies:
-            yield cause("splits", "key", (), name, "vary-cookie")
-        for case, applies in {
-            "vary-on": callable(visit.policy.vary_on),
-            "own-arguments": visit.has_own_arguments,
-            "per-user": visit.policy.per_user,
-        }.items():
-            if applies:
-                yield cause("splits", "key", [self._view], case=case)
+        if finding.reason is REASONS["session-key"]:  # a shop may ask for one for each product
+            finding = finding._replace(name=re.sub(r"\d+", "#", finding.name))
+        places.setdefault(finding, []).extend(found)
+    for finding, at in places.items():
+        yield cause_of(finding, at or [view])
 
-    def _has_values(self, attribute: str) -> bool:
-        """An object counts by its class, a lazy one by what it reads, and a memo starts empty."""
-        value = self._render.reads.attributes[attribute].value
-        is_memo = attribute.startswith("_") and value.spelled in ("", "None")
-        return value.kind not in ("lazy", "object") and not is_memo
+    for name in site_settings().vary_cookies:
+        yield cause_of(Finding(REASONS["vary-cookie"], name))
+    in_the_key = {
+        "vary-on": callable(visit.policy.vary_on),
+        "own-arguments": visit.has_own_arguments,
+        "per-user": visit.policy.per_user,
+    }
+    for name, applies in in_the_key.items():
+        if applies:
+            yield cause_of(Finding(REASONS[name]), [view])
 
-    def _notes(self) -> Iterator[Cause]:
-        page, shared = self._page, self._render.shared
-        for name in () if shared.expects_holes else self._found.objects:
-            yield cause("note", "request-attribute", self._at(("attribute", name)), name, "object")
-        if not shared.has_written:
-            yield from self._writes("note", "skipped-write")
-        if not (page.visit.may_store or site_settings().auto_holes or self._render_is_personal()):
-            yield cause("note", "credentials", case="untrusted")
 
-    def _render_is_personal(self) -> bool:
-        return bool(self._page.departure.judgement.reasons)
+def cause_of_fragment(fragment: RefusedFragment) -> Cause:
+    finding = fragment.finding
+    found = cause_of(finding)
+    is_for_some = finding.reason.effect == "limits"
+    summary = f"The fragment {fragment.name!r} is {'not for all' if is_for_some else 'not stored'}."
+    edits = [Edit(fragment.place)] if fragment.place else []
+    remedy = finding.fill_in(finding.reason.fragment_remedy)
+    return Cause("note", "fragment", fragment.name, f"{summary} {found.summary}", remedy, edits)
+
+
+def causes_of_writes(page: DryPage | None, trace: Trace) -> Iterator[Cause]:
+    """Also the middleware's, and those for a page that is not cached, as another may read them."""
+    runtime = page.visit.handle.runtime if page else runtime_of(site_settings().cache)
+    tracker = runtime.tracker if runtime else None
+    policy = tracker.policy if isinstance(tracker, TableTracker) else Policy(conf.TrackSettings())
+    places: dict[tuple[str, str], list[Place | None]] = {}
+    for query in trace.queries:
+        for write in query.writes:
+            if policy.counts(write) and not policy.max_lag(write.table):
+                for label in labels_to_ignore(write):
+                    places.setdefault((write.table, label), []).append(query.place)
+    for (table, label), found in places.items():
+        yield cause_of(Finding(REASONS["outdates"], label), found)._replace(if_read=table)
+
+
+def tables_at_stake(page: DryPage, trace: Trace) -> set[str]:
+    """With TRACK, a write to one outdates the page, or a fragment in its holes, at once."""
+    policy = page.visit.policy
+    tables = set(page.tables) if policy.track and not policy.max_lag else set()
+    read_so_far: set[str] = set()
+    for query in (query for _, queries in page.blocks for query in queries):
+        read_so_far |= query.reads
+        if trace.is_in_stored_fragment(query):
+            tables |= read_so_far
+    return tables

@@ -4,11 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from django_stampede.ops.explain.places import Place
+from django_stampede.visitor.reasons import Effect
 
-# The page is stored for nobody; some visitors do not get it; there is one for each value; or it is
-# shared all the same.
-Effect = Literal["stops", "limits", "splits", "note"]
-Verdict = Literal["shared", "partly shared", "not shared", "failed"]
+Sharing = Literal["shared", "partly shared", "not shared", "failed"]
 
 
 class Edit(NamedTuple):
@@ -40,19 +38,12 @@ class Hole(NamedTuple):
     fragment_queries: int = 0  # those that run only while a fragment inside it is not stored
 
 
-class Section(NamedTuple):
-    """Where in the site a page is."""
-
-    prefix: str  # of its path, which the other pages of its route have too
-    is_refused: bool  # it turned the visitor away, or calls itself private
-
-
 class Explanation(NamedTuple):
     """One URL, as one visitor would find it."""
 
     url: str
     status: int = 0
-    detail: str = ""  # why this visitor would not get the stored page, if she would not
+    detail: str = ""  # why this visitor would not get the stored page, if there is a reason
     error: str = ""
     causes: Sequence[Cause] = ()
     holes: Sequence[Hole] = ()
@@ -61,10 +52,10 @@ class Explanation(NamedTuple):
     tables: Sequence[str] = ()
     is_tracked: bool = False
     at_stake: Collection[str] = ()  # the tables whose writes outdate it or its fragments at once
-    section: Section | None = None  # None where EXCLUDE_PATHS has no say
+    excluded_by: Sequence[str] = ()  # the patterns of EXCLUDE_PATHS that leave it out
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Sharing:
         effects = {cause.effect for cause in self.causes}
         if self.error:
             return "failed"

@@ -8,19 +8,26 @@ from urllib.parse import urlsplit
 from django.http import HttpResponseBase
 from django.template import TemplateDoesNotExist, TemplateSyntaxError
 
+from django_stampede.conf.pages import session_cookie, site_settings
 from django_stampede.ops.explain import sandbox
-from django_stampede.ops.explain.causes import PageCauses, about_fragment, cause
+from django_stampede.ops.explain.causes import (
+    cause_of,
+    cause_of_fragment,
+    causes_of_page,
+    causes_of_writes,
+    tables_at_stake,
+)
 from django_stampede.ops.explain.dry_run import DryPage, DryRun
 from django_stampede.ops.explain.explanation import Cause, Explanation, Hole
 from django_stampede.ops.explain.places import place_of_error, place_of_view
-from django_stampede.ops.explain.queries import about_future_holes, about_writes, tables_at_stake
-from django_stampede.ops.explain.sections import section_of
-from django_stampede.ops.explain.trace import Query
-from django_stampede.pages.config import session_cookie
+from django_stampede.ops.explain.trace import Query, Trace
 from django_stampede.pages.keys import Address, has_token
-from django_stampede.pages.outcome import Bypassed
-from django_stampede.pages.replay import Warming, replay
-from django_stampede.visitor.dependence import PRESENTATION
+from django_stampede.pages.outcome import Outcome
+from django_stampede.pages.replay import Replayed, send_replay
+from django_stampede.pages.visit import Replay
+from django_stampede.visitor.audience import PRESENTATION
+from django_stampede.visitor.identity import reasons_to_bypass
+from django_stampede.visitor.reasons import REASONS, Finding
 
 _OWN_TAGS = "stampede."
 _OF_THE_VIEW = "no-view", "exempt", "arguments", "authenticator"
@@ -31,43 +38,44 @@ _SHORTEST_SECRET = 8
 
 def explain(url: str, environ: Mapping[str, Any], login: dict[str, str] | None) -> Explanation:
     """`url` only names the page. `login` is from `sandbox.login_of`."""
-    run, purpose, cookies = DryRun(), Warming(), dict(environ["stampede.cookies"])
+    run = DryRun()
+    cookies = dict(environ["stampede.cookies"])
     headers = [key for key in environ if key.startswith("HTTP_")]
     own = [environ[key] for key in headers if not key.startswith(("HTTP_HOST", *PRESENTATION))]
     is_personal = bool(login or own)
     try:
-        response = _send(environ, cookies, login, purpose, run)
+        response, outcome, view_error = _send(environ, cookies, login, run)
     except sandbox.BadUser as problem:
         return Explanation(url, error=str(problem))
     except Exception as error:
         return Explanation(url, error=_describe(error, is_personal))
-    if purpose.error or response.status_code >= 500:
-        error_text = _describe(purpose.error, is_personal) if purpose.error else _answer(response)
+    if view_error or response.status_code >= 500:
+        error_text = _describe(view_error, is_personal) if view_error else _answer(response)
         return Explanation(url, response.status_code, "status", error_text)
-    found = _explanation(url, run, purpose, response)
+    found = _explanation(url, run, outcome, response)
     words = (word for value in own for word in value.split())  # as after "Bearer"
     secrets = [text for text in (*cookies.values(), *words) if len(text) >= _SHORTEST_SECRET]
     tags = [_without(secrets, tag) for tag in found.tags]
-    return found._replace(tags=tags, section=section_of(run.request, found))
+    return found._replace(tags=tags)
 
 
 def _send(
     environ: Mapping[str, Any],
     cookies: dict[str, str],
     login: dict[str, str] | None,
-    purpose: Warming,
     run: DryRun,
-) -> HttpResponseBase:
+) -> Replayed[HttpResponseBase]:
     """With `login`, `cookies` gains that of its session."""
     own_key = None
     try:
         with sandbox.rolled_back():
             if login:
                 cookies[session_cookie()] = own_key = sandbox.start_session(login)
-            response = replay(_with_cookies(environ, cookies), purpose, lambda r: r, run.around)
+            replay = Replay(explain=run.outcome_of)
+            result = send_replay(_with_cookies(environ, cookies), replay, lambda r: r, run.around)
             if login and run.page:
                 sandbox.check_login(run.page.visit.request)
-            return response
+            return result
     finally:
         # The rollback does not reach a cache or a file. Any other session is a real visitor's.
         for key in filter(None, {own_key, *(new.session_key for new in run.trace.new_sessions)}):
@@ -88,7 +96,8 @@ def _without(secrets: Iterable[str], text: str) -> str:
 def _describe(error: BaseException, is_personal: bool) -> str:
     """A message may quote anything of the visitor's."""
     is_safe = not is_personal or isinstance(error, TemplateSyntaxError | TemplateDoesNotExist)
-    where = f" at {place}" if (place := place_of_error(error)) else ""
+    place = place_of_error(error)
+    where = f" at {place}" if place else ""
     return f"{type(error).__name__}{where}" + (f": {error}" if is_safe else "")
 
 
@@ -99,47 +108,66 @@ def _answer(response: HttpResponseBase) -> str:
 
 
 def _explanation(
-    url: str, run: DryRun, purpose: Warming, response: HttpResponseBase
+    url: str, run: DryRun, outcome: Outcome | None, response: HttpResponseBase
 ) -> Explanation:
-    page, status = run.page, response.status_code
-    view = place_of_view(getattr(getattr(run.request, "resolver_match", None), "func", None))
-    if page is None or isinstance(purpose.outcome, Bypassed):
-        detail = purpose.outcome.reason if isinstance(purpose.outcome, Bypassed) else "no-view"
-        page = None
-        reasons = [*run.bypasses, detail if purpose.outcome or status == 200 else "status"]
+    assert run.request
+    request = run.request
+    status = response.status_code
+    view = place_of_view(getattr(request.resolver_match, "func", None))
+    page = run.page if outcome and outcome.kind != "bypass" else None
+
+    # The `detail`s, of which Cache-Status gives the first.
+    if page:
+        details = [*reasons_to_bypass(request), *page.pending.judgement.reasons]
+    elif outcome:
+        is_rendered_anyway = outcome.reason not in ("excluded", "dummy-cache", "exempt")
+        details = [*(reasons_to_bypass(request) if is_rendered_anyway else ()), outcome.reason]
     else:
-        reasons = [*run.bypasses, *page.departure.judgement.reasons]
-    detail = next(filter(None, reasons), "")
+        details = ["no-view" if status == 200 else "status"]
+
     causes: list[Cause] = []
-    if "status" in reasons:  # an error page's other causes are not the page's
-        inner = f"HTTP {page.departure.render.status}" if page else ""
-        causes = [cause("stops", "status", [view], inner if status == 200 else _answer(response))]
+    if "status" in details:  # an error page's other causes are not the page's
+        is_replaced = page and status == 200
+        answer = f"HTTP {page.pending.render.evidence.status}" if page and is_replaced else ""
+        causes = [cause_of(Finding(REASONS["status"], answer or _answer(response)), [view])]
         page = None
     elif page:
-        causes = list(PageCauses(page, run.trace))
-        causes += [*about_future_holes(page, run.trace, causes)]
+        causes = list(causes_of_page(page, run.trace))
     named = {each.detail for each in causes}
-    unnamed = (each for each in dict.fromkeys(reasons) if each and each not in named)
-    causes[:0] = [cause("stops", each, [view] if each in _OF_THE_VIEW else ()) for each in unnamed]
-    causes += map(about_fragment, run.refused_fragments)
-    causes += about_writes(run.page, run.trace)
+    before_render = [detail for detail in dict.fromkeys(details) if detail not in named]
+    causes[:0] = [
+        cause_of(Finding(REASONS[detail]), [view] if detail in _OF_THE_VIEW else ())
+        for detail in before_render
+    ]
+    causes += map(cause_of_fragment, run.trace.refused_fragments)
+    causes += causes_of_writes(run.page, run.trace)
+
+    found = Explanation(url, status, details[0] if details else "", causes=causes)
+    if "excluded" in details:
+        patterns = site_settings().exclude_paths
+        return found._replace(excluded_by=[p.pattern for p in patterns if p.search(request.path)])
     if page is None:
-        return Explanation(url, status, detail, causes=causes)
-    tags = sorted({tag for tag in page.tags if not tag.startswith(_OWN_TAGS)})
-    contents = list(_holes(page)), len(page.queries), tags, sorted(page.tables)
-    tracking = page.tracking is not None, tables_at_stake(page)
-    return Explanation(url, status, detail, "", causes, *contents, *tracking)
+        return found
+    return found._replace(
+        holes=list(_holes(page, run.trace)),
+        queries=len(page.queries),
+        tags=sorted({tag for tag in page.tags if not tag.startswith(_OWN_TAGS)}),
+        tables=sorted(page.tables),
+        is_tracked=page.is_tracked,
+        at_stake=tables_at_stake(page, run.trace),
+    )
 
 
-def _holes(page: DryPage) -> Iterator[Hole]:
+def _holes(page: DryPage, trace: Trace) -> Iterator[Hole]:
     runs: dict[str, list[list[Query]]] = {}
     for where, queries in page.blocks:
         runs.setdefault(where, []).append(queries)
     for where, each in runs.items():
         queries = [query for run in each for query in run]
-        lines = Counter(str(q.place or where) for q in queries if not q.is_in_fragment)
+        on_each_hit = (query for query in queries if not trace.is_in_stored_fragment(query))
+        lines = Counter(str(query.place or where) for query in on_each_hit)
         yield Hole("block", where, len(each), lines.most_common(), len(queries) - lines.total())
-    holes = page.departure.render.shared.holes
+    holes = page.pending.render.holes
     tokens = Counter(_TOKENS[hole] for _, hole in holes.places if isinstance(hole, str))
     yield from (Hole("token", name, times) for name, times in tokens.items())
     calls = Counter(f"{call.module}.{call.name}" for call in holes.calls)

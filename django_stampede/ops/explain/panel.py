@@ -7,19 +7,20 @@ from django.core.exceptions import DisallowedHost
 from django.http import HttpRequest
 from django.utils import translation
 
+from django_stampede.conf.pages import site_settings, without_ignored
 from django_stampede.ops.explain.explanation import Explanation
 from django_stampede.ops.explain.pages import explain
 from django_stampede.ops.explain.sandbox import BadUser, login_of
 from django_stampede.ops.explain.summary import Summary, page_data
 from django_stampede.ops.explain.text import HEADINGS
 from django_stampede.ops.warm.urls import Url
-from django_stampede.pages.config import site_settings
-from django_stampede.pages.flags import EXEMPT, REPLAY, STATUS
-from django_stampede.pages.handler import current_request
-from django_stampede.pages.keys import Address, has_token, public_path, without_ignored
+from django_stampede.pages.flags import EXEMPT, STATUS
+from django_stampede.pages.keys import Address, has_token, public_path
 from django_stampede.pages.replay import on_own_thread
 from django_stampede.runtime.executors import running_loop
-from django_stampede.visitor.dependence import PRESENTATION
+from django_stampede.visitor.audience import PRESENTATION
+from django_stampede.visitor.transit import REPLAY
+from django_stampede.visitor.watch import current_request
 
 LONGEST_RENDER = 60
 # No cache takes part in these, so their views need not be safe to repeat.
@@ -52,14 +53,15 @@ def asked_by(request: HttpRequest) -> Asked | None:
     meta = {key: value for key, value in request.META.items() if key.startswith(PRESENTATION)}
     meta.pop("HTTP_ACCEPT_LANGUAGE", None)
     chosen = (name for name in site_settings().vary_cookies if name in request.COOKIES)
-    if cookies := "; ".join(f"{name}={request.COOKIES[name]}" for name in chosen):
+    cookies = "; ".join(f"{name}={request.COOKIES[name]}" for name in chosen)
+    if cookies:
         meta["HTTP_COOKIE"] = cookies
     return Asked(url, translation.get_language() or "", meta)
 
 
 def panel_context(asked: Asked) -> dict[str, object]:
     """As whoever has opened the panel, who need not be the one that made the request."""
-    work = partial(_explain, asked, current_request.get())
+    work = partial(_explain, asked, current_request())
     page = on_own_thread(work, LONGEST_RENDER) if running_loop() else work()
     causes = [(HEADINGS[each["effect"]], each) for each in Summary([page]).as_data()["causes"]]
     return {"page": page_data(page), "causes": causes}

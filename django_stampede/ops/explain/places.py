@@ -9,16 +9,16 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Literal, NamedTuple
 
-from django.template import Node, Template
+from django.template import Node
 from django.template.loader_tags import BlockNode, ExtendsNode
 from django.views import View
 
 from django_stampede.holes.node import NoCacheNode
 from django_stampede.hooks import private
-from django_stampede.pages.frames import frames
+from django_stampede.hooks.stack import frames
 
 # "in-place" is in a template, inside a {% nocache %}. "receiver" is under a signal's send().
-Kind = Literal["template", "in-place", "processor", "receiver", "code"]
+PlaceKind = Literal["template", "in-place", "processor", "receiver", "code"]
 
 # What stands further out on the stack only passed the request on.
 _ENDS = (
@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
     file: str  # a template's name, or a short path
     line: int
-    kind: Kind = "code"
+    kind: PlaceKind = "code"
     function: str = ""
     via: str = ""  # the line further in that did it, if that is another
 
@@ -60,7 +60,7 @@ def current_place(*, prefers_own: bool = True) -> Place | None:
     nodes: list[_Candidate] = []
     code: list[_Candidate] = []
     layers: list[Place] = []
-    kind: Kind = "code"
+    kind: PlaceKind = "code"
     is_in_place = has_left_block = False
     for module, frame in frames():
         name = frame.f_code.co_qualname
@@ -73,7 +73,8 @@ def current_place(*, prefers_own: bool = True) -> Place | None:
             is_in_place |= isinstance(node, NoCacheNode)
             # What stands around a {% block %} is another template's layout.
             has_left_block |= bool(nodes) and isinstance(node, BlockNode | ExtendsNode)
-            if not has_left_block and (candidate := _of_node(node)):
+            candidate = None if has_left_block else _of_node(node)
+            if candidate:
                 nodes.append(candidate)
         elif nodes:
             continue
@@ -88,31 +89,13 @@ def current_place(*, prefers_own: bool = True) -> Place | None:
             layers.append(_of_frame(frame, frame.f_lineno).place)
     if nodes:
         kind = "in-place" if is_in_place else "template"
-    if not (candidates := nodes or code):
+    candidates = nodes or code
+    if not candidates:
         return layers[-1]._replace(kind=kind) if layers else None
     best = max(candidates, key=lambda each: each.is_own * 2 or each.is_in_view)
     place = (best if prefers_own else candidates[0]).place
     innermost = (code or nodes)[0].place
     return place._replace(kind=kind, via="" if innermost is place else str(innermost))
-
-
-def enclosing_parts() -> dict[str, str]:
-    """The template lines that are being rendered, innermost first, each with what a hole for it
-    would take in. That is its own tag, but an installed template is overridden by block or whole.
-    """
-    parts: dict[str, str] = {}
-    waiting: list[Place] = []  # for the block or the template around them
-    has_block = False  # a block around this one is more than anyone would wrap
-    for _, frame in frames():
-        is_node = frame.f_code.co_qualname == "Node.render_annotated"
-        node = frame.f_locals["self"] if is_node else None
-        if isinstance(node, BlockNode) or frame.f_code is Template.render.__code__:
-            parts.update({str(at): f"{at.file}#{getattr(node, 'name', '')}" for at in waiting})
-            waiting, has_block = [], is_node
-        if node and (found := _of_node(node)):
-            parts.setdefault(str(found.place), str(found.place))
-            waiting += [] if found.is_own or has_block else [found.place]
-    return parts
 
 
 def place_of_view(view: object) -> Place | None:

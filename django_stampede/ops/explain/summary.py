@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TypedDict, get_args
 
-from django_stampede.ops.explain.explanation import Cause, Edit, Effect, Explanation, Hole
-from django_stampede.ops.explain.sections import Sections
+from django_stampede.ops.explain.explanation import Cause, Edit, Explanation, Hole
+from django_stampede.visitor.reasons import Effect
 
 
 class PlaceData(TypedDict):
@@ -54,7 +54,7 @@ class SummaryData(TypedDict):
 
 
 class Summary:
-    """It grows with the number of different lines, tags and routes, not of pages."""
+    """It grows with the number of different lines and tags, not of pages."""
 
     def __init__(self, explanations: Iterable[Explanation] = ()) -> None:
         self.verdicts: Counter[str] = Counter()
@@ -68,7 +68,7 @@ class Summary:
         self._tags: Counter[str] = Counter()
         self._tables: Counter[str] = Counter()
         self._at_stake: set[str] = set()
-        self._sections = Sections()
+        self._excluded_by: set[str] = set()
         for explanation in explanations:
             self.add(explanation)
 
@@ -92,7 +92,7 @@ class Summary:
         self._tags.update(page.tags)
         self._tables.update(page.tables)
         self._at_stake.update(page.at_stake)
-        self._sections.add(page)
+        self._excluded_by.update(page.excluded_by)
 
     def as_data(self) -> SummaryData:
         order = get_args(Effect)
@@ -104,7 +104,7 @@ class Summary:
             "holes": [self._hole_data(hole) for hole in holes],
             "tags": dict(self._tags.most_common()),
             "tables": dict(self._tables.most_common()),
-            "exclude_paths": self._sections.patterns(),
+            "exclude_paths": sorted(self._excluded_by),
         }
 
     def _cause_data(self, cause: Cause) -> CauseData:

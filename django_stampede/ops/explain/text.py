@@ -18,7 +18,6 @@ HEADINGS = {"stops": "NOT STORED", "limits": "NOT FOR ALL", "splits": "SPLIT", "
 _FRAGMENTS = (
     "Where those queries give many visitors the same, put {% cache_flexible %} around them."
 )
-_EXCLUDE = 'If every page under them is, add this to STAMPEDE_PAGES["EXCLUDE_PATHS"]:'
 
 
 def page_line(page: Explanation) -> str:
@@ -38,11 +37,6 @@ def summary_lines(summary: Summary) -> Iterator[str]:
             yield from map(printable, _hole_lines(hole))
         if data["holes"][0]["queries"]:
             yield from _wrapped(_FRAGMENTS, "  ")
-    if patterns := data["exclude_paths"]:
-        yield ""
-        yield "PATHS whose pages look personal"
-        yield from _wrapped(_EXCLUDE, "  ")
-        yield from (printable(f'    r"{pattern}"') for pattern in patterns)
     yield from _names("TAGS", data["tags"])
     effect = "whose writes outdate it" if summary.is_tracked else "read, but not tracked"
     yield from _names(f"TABLES {effect}", data["tables"])

@@ -1,94 +1,114 @@
-"""Where a render did each thing. The rules alone decide which of those things matter."""
+"""Where a render did each thing. The table of reasons alone decides which of them matter."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Literal, NamedTuple
 
 from django.contrib.sessions.backends.base import SessionBase
+from django.utils.functional import SimpleLazyObject
 
+from django_stampede.core.capture import Capture, open_captures
+from django_stampede.core.database import Write
 from django_stampede.hooks import private
-from django_stampede.ops.explain.places import Place, current_place, enclosing_parts
-from django_stampede.pages.explainer import ReadKind
-from django_stampede.tracking.statements import Write, classify
-from django_stampede.visitor.reads import objects_being_memoized
+from django_stampede.hooks.objects import watch_lazy
+from django_stampede.hooks.stack import objects_being_memoized
+from django_stampede.ops.explain.places import Place, current_place
+from django_stampede.pages.headers import parse_list
+from django_stampede.visitor.inputs import Input
+from django_stampede.visitor.reasons import Finding
 
-# What a layer can do to a response. It counts outside the shared part too.
-ResponseKind = Literal["set-cookie", "directive", "vary"]
-EventKind = Literal[
-    ReadKind, ResponseKind, "csrf", "nonce", "read-messages", "add-message", "change-session"
-]
-Event = tuple[EventKind, str]
 Stage = Literal["outer", "shared", "holes"]
+_LISTS = {"cache-control": "directive", "vary": "vary"}
 
 
-@dataclass
-class Query:
+class Query(NamedTuple):
     """One statement that the request ran. Its text may hold secrets, and is not kept."""
 
     place: Place | None
     reads: frozenset[str]
     writes: frozenset[Write]
-    innermost: Place | None  # whether or not it is the project's own
-    parts: frozenset[str]  # of templates, as `enclosing_parts` names them
-    is_in_fragment: bool = False  # in one that would be stored
+    captures: Sequence[Capture]  # those that it ran in
+
+
+class RefusedFragment(NamedTuple):
+    name: str
+    finding: Finding
+    place: Place | None
 
 
 class Trace:
-    """The events and queries of one request."""
+    """The capture's `Tracer`, and the listener of the tracing patches, for one request."""
 
     def __init__(self) -> None:
         self.stage: Stage = "outer"
         self.queries: list[Query] = []
-        self.parts: dict[str, str] = {}  # by the line of an event, what its hole would take in
         self.new_sessions: list[SessionBase] = []
-        self._places: dict[Event, dict[Place, None]] = {}
+        self.refused_fragments: list[RefusedFragment] = []
+        self.following = ExitStack()  # close it to leave the lazy objects as they were
+        self._stored_fragments: set[Capture] = set()
+        self._places: dict[Input, dict[Place, None]] = {}
         # By id, each lazy object with the events that its evaluation caused.
-        self._lazies: dict[int, tuple[object, set[Event]]] = {}
+        self._lazies: dict[int, set[Input]] = {}
 
-    def places_of(self, *events: Event) -> list[Place]:
+    def places_of(self, *events: Input) -> list[Place]:
         return list(dict.fromkeys(p for event in events for p in self._places.get(event, ())))
 
-    def note(self, kind: EventKind, name: str = "") -> None:
-        if self.stage == "shared":
-            self._note_in_render({(kind, name)})
+    def is_in_stored_fragment(self, query: Query) -> bool:
+        return not self._stored_fragments.isdisjoint(query.captures)
 
-    def note_on_response(self, kind: ResponseKind, name: str) -> None:
-        if self.stage != "holes":
-            self._add({(kind, name)})
+    def follow(self, lazy: object, *events: Input) -> None:
+        """Report every use of a lazy object: fixing the first only exposes the next."""
+        if not issubclass(type(lazy), SimpleLazyObject):
+            return
+        if id(lazy) not in self._lazies:
+            caused = self._lazies[id(lazy)] = set()
+            self.following.callback(watch_lazy(lazy, lambda *_: self._note_in_render(*caused)))
+        self._lazies[id(lazy)].update(events)
 
-    def follow(self, lazy: object, *events: Event) -> None:
-        """Each use of it counts as these events. Were its first use a hole, the next would be."""
-        self._lazies.setdefault(id(lazy), (lazy, set()))[1].update(events)
-
-    def note_use(self, lazy: object) -> None:
-        if self.stage == "shared" and (followed := self._lazies.get(id(lazy))):
-            self._note_in_render(followed[1].copy())
-
-    def note_query(self, execute: Callable[..., object], sql: object, *rest: object) -> object:
-        """An execute wrapper."""
-        if statements := [each for each in classify(str(sql)) if not each.control]:
-            reads = frozenset(table for each in statements for table in each.reads)
-            writes = frozenset(write for each in statements for write in each.writes)
-            # The project's own line in a hole is often just the include around it all.
-            innermost = current_place(prefers_own=False)
-            place = innermost if self.stage == "holes" else current_place()
-            parts = frozenset(enclosing_parts().values())
-            self.queries.append(Query(place, reads, writes, innermost, parts))
-        return execute(sql, *rest)
-
-    def _note_in_render(self, events: set[Event]) -> None:
+    def _note_in_render(self, *events: Input) -> None:
+        if self.stage != "shared":
+            return
         for owner in objects_being_memoized():
             if private.is_unevaluated(owner):
                 self.follow(owner, *events)
-        self._add(events)
+        self._add(*events)
 
-    def _add(self, events: set[Event]) -> None:
-        if place := current_place():
-            if place.kind == "template" and (line := str(place)) not in self.parts:
-                self.parts[line] = enclosing_parts().get(line, line)
-            for event in events:
-                self._places.setdefault(event, {})[place] = None
+    def _add(self, *events: Input) -> None:
+        place = current_place()
+        for event in events if place else ():
+            assert place
+            self._places.setdefault(event, {})[place] = None
 
+    # From the capture
 
-current_trace: ContextVar[Trace | None] = ContextVar("stampede.trace", default=None)
+    def note(self, kind: str, name: str = "") -> None:
+        self._note_in_render(Input(kind, name))
+
+    def note_statement(self, reads: frozenset[str], writes: frozenset[Write]) -> None:
+        # The project's own line in a hole is often just the include around it all.
+        place = current_place(prefers_own=self.stage != "holes")
+        self.queries.append(Query(place, reads, writes, open_captures.get()))
+        for write in writes if self.stage == "shared" else ():
+            self._add(Input("write", "the database" if write.table in ("", "*") else write.table))
+
+    def note_fragment(self, name: str, capture: Capture, findings: Sequence[Finding]) -> None:
+        if not findings:
+            self._stored_fragments.add(capture)
+        for finding in findings:
+            self.refused_fragments.append(RefusedFragment(name, finding, current_place()))
+
+    # From the tracing patches. What outer layers do to the response counts too.
+
+    def on_cookie(self, name: str) -> None:
+        if self.stage != "holes":
+            self._add(Input("set-cookie", name))
+
+    def on_header(self, name: str, old: str, new: str) -> None:
+        if name == "set-cookie":
+            self.on_cookie(new.partition("=")[0].strip())
+        elif name in _LISTS and self.stage != "holes":
+            for item in parse_list(new).keys() - parse_list(old):
+                self._add(Input(_LISTS[name], item.title() if name == "vary" else item))
+
+    def on_new_session(self, session: SessionBase) -> None:
+        self.new_sessions.append(session)

@@ -7,8 +7,8 @@ only of use if real browsers ask for it, so warming sends the values that they s
 import re
 from collections.abc import Collection, Iterable, Mapping
 
+from django_stampede.hooks.request import meta_name
 from django_stampede.ops.warm.urls import BadSource
-from django_stampede.pages.config import meta_name
 
 _CHROME = (
     "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,image/apng,"

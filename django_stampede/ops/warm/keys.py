@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 from django_stampede.backends.aliases import get_cache_unless_dummy
+from django_stampede.conf.lifetimes import is_pair
+from django_stampede.core.capture import Capture, capturing, innermost_build
+from django_stampede.core.database import DatabaseUse
 from django_stampede.core.entry import MARKED_STALE
 from django_stampede.core.handle import Handle
-from django_stampede.core.lifetimes import is_pair
 from django_stampede.core.loaders import ValueLoader
 from django_stampede.core.lookup import Fresh, lookup
 from django_stampede.core.options import UNSET, Options, make_options
@@ -15,48 +17,53 @@ from django_stampede.core.rebuild import rebuild
 from django_stampede.ops.warm.registry import Warmer
 from django_stampede.ops.warm.report import Result
 from django_stampede.ops.warm.runner import Run, Task
-from django_stampede.pages.replay import warming_jitter
+from django_stampede.pages.visit import warming_jitter
 from django_stampede.runtime.context import WorkerExecutor
 from django_stampede.runtime.executors import Callback, Executor, LeftRunning, drive
 from django_stampede.runtime.primitives import clock
-from django_stampede.tracking.reads import Reads, read_again, reading
 
 
 class _WarmerLoader(ValueLoader):
     """Its callback may show rows that the warmer function has loaded, with no query of its own."""
 
     def __init__(
-        self, key: str, name: str, options: Options, callback: Callback, listed: Reads
+        self, key: str, name: str, options: Options, callback: Callback, listed: DatabaseUse
     ) -> None:
         super().__init__(key, name, options, callback)
         self._listed = listed
 
     async def run(self, executor: Executor, keys: Sequence[str], left_running: LeftRunning) -> Any:
-        read_again(self._listed)
+        capture = innermost_build()
+        assert capture
+        capture.database.add(self._listed)
         return await super().run(executor, keys, left_running)
 
 
-def _items(warmer: Warmer) -> Iterator[tuple[Any, Reads]]:
+def _items(warmer: Warmer) -> Iterator[tuple[Any, DatabaseUse]]:
     """Each with what had been read by then."""
-    items, listed = warmer.items(), Reads()
+    items = warmer.items()
+    listing = Capture("block")
     while True:
-        with reading(listed):
+        with capturing(listing):
             item = next(items, UNSET)
         if item is UNSET:
             return
-        (so_far := Reads()).add(listed)
+        so_far = DatabaseUse()
+        so_far.add(listing.database)
         yield item, so_far
 
 
 def key_tasks(warmer: Warmer, run: Run) -> Iterator[Task | Result]:
     label = f"warmer {warmer.name}"
     try:
-        if (backend := get_cache_unless_dummy(warmer.cache)) is None:
+        backend = get_cache_unless_dummy(warmer.cache)
+        if backend is None:
             yield Result(label, "skipped", "its cache is a DummyCache")
             return
         handle = backend.handle()
         handle = handle.on(WorkerExecutor(None, handle.runtime.settings.max_rebuild))
-        if (tracker := handle.runtime.tracker) and warmer.track and not run.dry_run:
+        tracker = handle.runtime.tracker
+        if tracker and warmer.track and not run.dry_run:
             drive(tracker.start_ledger(handle.store))
         for item, listed in _items(warmer):
             if isinstance(item, tuple | list) and len(item) == 2 and callable(item[1]):
@@ -68,7 +75,7 @@ def key_tasks(warmer: Warmer, run: Run) -> Iterator[Task | Result]:
 
 
 def _warm(
-    handle: Handle, warmer: Warmer, run: Run, listed: Reads, name: str, callback: Callback
+    handle: Handle, warmer: Warmer, run: Run, listed: DatabaseUse, name: str, callback: Callback
 ) -> Result:
     began = clock()
     try:
@@ -80,7 +87,7 @@ def _warm(
             return Result(str(name), "due")
         run.throttle()
         began, loader = clock(), _WarmerLoader(key, name, options, callback, listed)
-        _, entry, how = drive(rebuild(handle, loader, {key: found.entry}))[key]
+        _, entry, how, _ = drive(rebuild(handle, loader, {key: found.entry}))[key]
     except Exception as error:
         return Result.of_error(str(name), error, clock() - began)
     if entry and how == "stored":

@@ -7,15 +7,15 @@ from functools import partial
 from django.core.exceptions import DisallowedHost
 from django.http import HttpRequest, HttpResponseBase
 
-from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.ops.warm.clients import browsers
 from django_stampede.ops.warm.report import Result
 from django_stampede.ops.warm.runner import Run, Task
 from django_stampede.ops.warm.urls import BadSource, Url
 from django_stampede.pages.keys import Address, url_tag
-from django_stampede.pages.outcome import Awaited, Bypassed, Outcome, Rendered, Served
-from django_stampede.pages.replay import Warming, replay
+from django_stampede.pages.outcome import Outcome
+from django_stampede.pages.replay import send_replay
+from django_stampede.pages.visit import Replay
 from django_stampede.runtime.executors import BLOCKING, drive
 from django_stampede.runtime.primitives import clock
 
@@ -44,7 +44,8 @@ class _Outdater:
 def page_tasks(
     urls: Iterable[Url | Result], languages: Sequence[str], headers: Mapping[str, str], run: Run
 ) -> Iterator[Task | Result]:
-    seen, outdater = set(), None
+    seen = set()
+    outdater = None
     if run.force:
         urls = list(urls)
         outdater = _Outdater(url for url in urls if isinstance(url, Url))
@@ -53,7 +54,8 @@ def page_tasks(
             yield url
             continue
         for language in languages or [url.language]:
-            if (page := url._replace(language=language, is_counted=False)) not in seen:
+            page = url._replace(language=language, is_counted=False)
+            if page not in seen:
                 seen.add(page)
                 yield partial(_warm, url, language, headers, outdater, run)
 
@@ -83,45 +85,46 @@ def _warm(
     if run.dry_run:
         return Result(name, "due")
 
-    def send(meta: Mapping[str, str], warming: Warming) -> Result:
+    def send(meta: Mapping[str, str], replay: Replay) -> tuple[Result, Outcome | None]:
         run.throttle()
-        result = _send(name, url.environ(language, meta), warming, url.is_counted)
-        if isinstance(warming.outcome, Rendered) and warming.outcome.reason == "write":
+        result, outcome = _send(name, url.environ(language, meta), replay, url.is_counted)
+        # A first render may only have made thumbnails.
+        if outcome and outcome.kind == "rendered" and outcome.reason == "write":
             run.throttle()
-            warming.outcome = None  # a first render may only have made thumbnails
-            result = _send(name, url.environ(language, meta), warming, url.is_counted)
-        return result
+            return _send(name, url.environ(language, meta), replay, url.is_counted)
+        return result, outcome
 
-    warming = Warming(run.force, run.jitter, partial(outdater, url) if outdater else None)
-    result = send(headers, warming)
+    on_arrival = partial(outdater, url) if outdater else None
+    result, outcome = send(headers, Replay(None, run.force, run.jitter, on_arrival))
+    vary = outcome.page.vary if outcome and outcome.page else ()
     # A browser may be refused where the plain request was not, as by an API. That is no failure.
-    for meta in browsers(url.scheme, _vary_of(warming.outcome), headers):
-        other = send(meta, Warming(jitter=run.jitter))
+    for meta in browsers(url.scheme, vary, headers):
+        other, _ = send(meta, Replay(jitter=run.jitter))
         if other.outcome == "warmed" and result.outcome == "skipped":
             result = other
     return result
 
 
-def _vary_of(outcome: Outcome | None) -> Sequence[str]:
-    page = outcome.page if isinstance(outcome, Served | Awaited | Rendered) else None
-    return page.vary if page else ()
-
-
-def _send(name: str, environ: Mapping[str, object], warming: Warming, may_be_gone: bool) -> Result:
+def _send(
+    name: str, environ: Mapping[str, object], replay: Replay, may_be_gone: bool
+) -> tuple[Result, Outcome | None]:
     began = clock()
     try:
-        response = replay(environ, warming, lambda response: response)
+        response, outcome, view_error = send_replay(environ, replay, lambda response: response)
     except Exception as error:
-        return Result.of_error(name, error)
+        return Result.of_error(name, error), None
     seconds = clock() - began
-    if warming.error:
-        return Result.of_error(name, warming.error, seconds)
-    if response.status_code >= 300:
+    if view_error:
+        result = Result.of_error(name, view_error, seconds)
+    elif response.status_code >= 300:
         is_gone = may_be_gone and response.status_code < 500
-        return Result(name, "skipped" if is_gone else "failed", describe(response), seconds)
-    match warming.outcome:
-        case Rendered(stored=Entry() as entry, reason=""):
-            return Result(name, "warmed", "", seconds, entry.fresh_until)
-        case Rendered(reason=reason) | Bypassed(reason):
-            return Result(name, "skipped", f"not cacheable ({reason})")
-    return Result(name, "skipped", "" if warming.outcome else _NOT_CACHED)
+        result = Result(name, "skipped" if is_gone else "failed", describe(response), seconds)
+    elif outcome is None:
+        result = Result(name, "skipped", _NOT_CACHED)
+    elif outcome.kind == "rendered" and outcome.entry:
+        result = Result(name, "warmed", "", seconds, outcome.entry.fresh_until)
+    elif outcome.kind in ("rendered", "bypass"):
+        result = Result(name, "skipped", f"not cacheable ({outcome.reason})")
+    else:
+        result = Result(name, "skipped")
+    return result, outcome

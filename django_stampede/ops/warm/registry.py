@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import autodiscover_modules
 
 from django_stampede import conf
-from django_stampede.core.lifetimes import Seconds, TtlOrWindows
+from django_stampede.conf.lifetimes import Seconds, TtlOrWindows
 from django_stampede.core.options import UNSET, JitterArg, make_options, parse_max_lag
 from django_stampede.core.tags import Tags, parse_tags
 from django_stampede.keying import dotted_name

@@ -20,8 +20,9 @@ from django_stampede.ops.warm.lists import lines_of
 from django_stampede.ops.warm.pages import check_host, describe
 from django_stampede.ops.warm.report import Result
 from django_stampede.ops.warm.urls import BadSource, Url, parse_url
-from django_stampede.pages.flags import REPLAY
-from django_stampede.pages.replay import Refill, replay
+from django_stampede.pages.replay import send_replay
+from django_stampede.pages.visit import Replay, ReplayTarget
+from django_stampede.visitor.transit import REPLAY
 
 # The limits of the sitemap protocol, for one file.
 MAX_URLS = 50_000
@@ -69,9 +70,9 @@ def urls_in_sitemap(start: Url, base: Url | None) -> Iterator[Url | Result]:
 
 
 @contextmanager
-def _expecting_404(purpose: Refill) -> Iterator[None]:
+def _expecting_404(replay: Replay) -> Iterator[None]:
     def is_news(record: logging.LogRecord) -> bool:
-        is_ours = getattr(getattr(record, "request", None), REPLAY, None) is purpose
+        is_ours = getattr(getattr(record, "request", None), REPLAY, None) is replay
         return not (is_ours and getattr(record, "status_code", None) == 404)
 
     logger = logging.getLogger("django.request")
@@ -84,10 +85,10 @@ def _expecting_404(purpose: Refill) -> Iterator[None]:
 
 def _fetch(url: Url, *, may_be_absent: bool) -> bytes:
     check_host(url)
-    # A refill of no key goes past the cache, which may hold an older sitemap.
-    purpose = Refill(key="")
-    with _expecting_404(purpose) if may_be_absent else nullcontext():
-        content = replay(url.environ(), purpose, _body)
+    # A replay for no page goes past the cache, which may hold an older sitemap.
+    replay = Replay(ReplayTarget(page_key=""))
+    with _expecting_404(replay) if may_be_absent else nullcontext():
+        content = send_replay(url.environ(), replay, _body).value
     if content.startswith(_GZIP):
         try:
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_SIZE + 1)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from django.utils import translation
 
+from django_stampede.conf.pages import without_ignored
 from django_stampede.core.counts import HOURS_KEPT, MAX_LABELS
 from django_stampede.ops.stats.summary import (
     StatsUnavailable,
@@ -20,7 +21,6 @@ from django_stampede.ops.warm.lists import urls_in_file
 from django_stampede.ops.warm.report import Result
 from django_stampede.ops.warm.sitemaps import urls_in_sitemap
 from django_stampede.ops.warm.urls import BadSource, Url, parse_url
-from django_stampede.pages.keys import without_ignored
 from django_stampede.pages.popularity import Listing
 
 # A full sheet of statistics is cut to its larger half, so only this many URLs are sure to be kept.

@@ -9,10 +9,9 @@ from django.http import parse_cookie
 from django.http.request import host_validation_re
 from django.utils.encoding import iri_to_uri
 
-from django_stampede.pages.config import MAX_URL
-from django_stampede.pages.keys import normal_host, without_ignored
-from django_stampede.pages.replay import environ_for
-from django_stampede.pages.scope import scope_like
+from django_stampede.conf.pages import MAX_URL, without_ignored
+from django_stampede.pages.keys import normal_host
+from django_stampede.pages.replay import environ_for, scope_like
 
 
 class BadSource(Exception):

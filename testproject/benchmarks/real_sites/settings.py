@@ -40,7 +40,7 @@ globals().update({name: value for name, value in vars(_site).items() if name.isu
 _cache = _site.CACHES["default"]
 _cache["KEY_PREFIX"] = recipe.project().name
 if _is_ours:
-    assert "TRACK" in _cache["STAMPEDE"] and _site.STAMPEDE_PAGES["AUTO_HOLES"]
+    assert "TRACK" in _cache["STAMPEDE"]
     del _site.STAMPEDE_PAGES["BYPASS_IF"]  # the tests', not the recipe's
     _site.STAMPEDE_PAGES["TTL"] = (_HOUR, 2 * _HOUR)
 else:

@@ -1,14 +1,10 @@
-"""Advice that goes beyond one cause of one page: TRACK's entries, fragments and EXCLUDE_PATHS."""
-
-import re
+"""Advice that goes beyond one cause of one page: TRACK's entries and fragments."""
 
 import pytest
 from django.contrib.auth.models import Group, User
-from django.http import HttpResponse, HttpResponseRedirect
 from django.shortcuts import render
-from django.views.decorators.cache import never_cache
 
-from tests.support.explaining import causes, explain, line_of, printed, report
+from tests.support.explaining import causes, explain, line_of, report
 
 
 def counting(get_response):
@@ -54,48 +50,10 @@ def test_what_a_hole_reads_counts_only_for_a_fragment_in_it(site, templates):
         assert (("tracking", "auth.Group") in notes) == is_named
 
 
-def test_queries_that_an_advised_hole_would_take_in_are_named(site, templates):
-    site.cached(groups_view)
-    templates(
-        page='{{ groups.count }}\n{% if not user.is_staff %}\n{% include "part.html" %}{% endif %}',
-        part="{{ groups.count }}\n"
-        "{% cache_flexible 60 60 size %}{{ groups.count }}{% endcache_flexible %}",
-    )
-    assert causes(explain(), "note")["hole", ""] == ["part.html:1"]
-
-
-def test_personal_paths_come_as_a_pattern(site):
-    def away(request, **kwargs):
-        return HttpResponseRedirect("/in/")
-
-    site.cached(away, "orders/<number>/")
-    site.cached(away, "shop/gone/")
-    site.cached(away, "shop/")
-    site.cached(never_cache(lambda request: HttpResponse()), "my.json")
-    site.page(lambda request: str(request.user), at="basket/")
-    site.page(at="shop/tea/")
-    personal = "/orders/17/", "/shop/gone/", "/my.json", "/basket/"
-    # While no page is shared, looking at the user may be the layout's doing.
-    assert report(*personal)["exclude_paths"] == ["^/(orders|shop/gone)/", r"^/(my\.json)$"]
-
-    asked = *personal, "/shop/", "/shop/tea/", "/missing/"
-    patterns = re.findall(r'^    r"(.*)"$', printed(*asked), re.MULTILINE)
-    assert patterns == ["^/(basket|orders|shop/gone)/", r"^/(my\.json)$"]
-    site.settings.STAMPEDE_PAGES = {"EXCLUDE_PATHS": patterns}
-    found = report(*asked)
-    assert [page["detail"] for page in found["pages"]] == [
-        *["excluded"] * 4,
-        "status",
-        "",
-        "status",
-    ]
-    assert found["exclude_paths"] == []
-
-
-@pytest.mark.parametrize("through", ["decorator"])
-def test_no_pattern_is_given_where_it_would_have_no_effect(site):
-    site.cached(lambda request: HttpResponseRedirect("/in/"))
-    assert report("/page/")["exclude_paths"] == []
+def test_the_patterns_that_leave_pages_out_are_listed(site, settings):
+    settings.STAMPEDE_PAGES = {"EXCLUDE_PATHS": ["^/other/", "^/page/"]}
+    site.page()
+    assert report("/page/")["exclude_paths"] == ["^/page/"]
 
 
 def test_each_reason_to_bypass_is_listed(site, settings):

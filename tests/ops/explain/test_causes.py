@@ -15,7 +15,7 @@ from django.utils.functional import SimpleLazyObject
 from django.views.decorators.cache import never_cache
 
 from django_stampede import cache_exempt, cache_flexible
-from django_stampede.ops.explain.wording import WORDINGS
+from django_stampede.visitor.reasons import REASONS
 from testproject.servers import ROOT
 from tests.support.explaining import causes, explain, line_of, page_view
 from tests.support.site import is_hit, status
@@ -24,7 +24,7 @@ both_ways = pytest.mark.parametrize("through", ["decorator", "middleware"])
 
 
 def does_it_all(request):
-    response = HttpResponse(get_token(request))
+    response = HttpResponse(get_token(request).swapcase())
     response.write(request.user)
     response.write(request.COOKIES.get("theme"))
     response.write(request.headers.get("Referer"))
@@ -95,10 +95,10 @@ def test_each_documented_reason_has_its_own_words():
     text = reference.partition("## Why a page is not shared")[2].split("\n## ")[0]
     first_cells = " ".join(row.split("|")[1] for row in text.splitlines() if row.startswith("|"))
     reasons = set(re.findall(r"`([a-z-]+)`", first_cells))
-    # These depend on the moment or the method, or share the words for a directive.
+    # These depend on the moment or the method.
     elsewhere = {"busy", "variants", "ignored-params", "method", "deleted-row", "detail"}
     assert "csrf" in reasons
-    assert reasons - WORDINGS.keys() - elsewhere == {"private", "no-store", "no-cache"}
+    assert reasons - elsewhere <= {reason.detail for reason in REASONS.values()}
 
 
 def test_each_use_in_a_template_is_named_and_a_hole_mends_it(site, templates):
@@ -135,22 +135,19 @@ def test_each_use_of_a_lazy_attribute_counts_and_not_only_the_one_that_loads_it(
     assert page["causes"][0]["places"][0]["via"] == line_of(lazy_basket, "COOKIES")
 
 
-@pytest.mark.parametrize(("auto_holes", "effect"), [(False, "note"), (True, "stops")])
-def test_what_auto_holes_would_refuse_is_named_beforehand(site, settings, auto_holes, effect):
+def test_a_write_and_an_object_on_the_request_are_named(site):
     def view(request):
         Group.objects.create(name="seen")
         return HttpResponse(bool(request.plan))
 
-    settings.STAMPEDE_PAGES = {"AUTO_HOLES": auto_holes}
     site.outer(lazy_basket)
     site.cached(view)
-    found = causes(explain(), effect)
+    found = causes(explain(), "stops")
     assert found["write", "auth_group"] == [line_of(view, "create")]
     assert found["request-attribute", "plan"] == [line_of(view, "request.plan")]
 
 
-def test_with_auto_holes_session_keys_and_messages_leave_some_out(site, templates, settings):
-    settings.STAMPEDE_PAGES = {"AUTO_HOLES": True}
+def test_session_keys_and_messages_leave_some_out(site, templates):
     site.cached(page_view)
     templates(
         page="{{ request.session.form_1 }}\n{{ request.session.form_22 }}\n"
@@ -267,5 +264,5 @@ def test_a_jinja_template_is_named_with_its_own_line(site, settings, tmp_path):
 def test_each_use_of_a_nonce_is_named(site, templates, settings):
     settings.MIDDLEWARE = ["csp.middleware.CSPMiddleware", *settings.MIDDLEWARE]
     site.cached(page_view)
-    templates(page="{{ request.csp_nonce }}\n\n{{ request.csp_nonce }}")
+    templates(page="{{ request.csp_nonce }}\n\n{{ request.csp_nonce|slice:':-1' }}")
     assert causes(explain()) == {("nonce", ""): ["page.html:1", "page.html:3"]}

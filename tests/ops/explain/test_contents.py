@@ -22,7 +22,6 @@ def test_holes_come_with_the_queries_of_a_hit(site, templates, settings):
         return response
 
     Group.objects.create(name="readers")
-    settings.STAMPEDE_PAGES = {"AUTO_HOLES": True}
     site.cached(view)
     templates(
         page="{% csrf_token %}{% nocache %}{{ user }}{% endnocache %}\n"
@@ -56,7 +55,7 @@ def test_warm_pages_and_fragments_hide_nothing(site, templates):
 def test_a_fragment_that_is_not_stored_is_named(site, templates):
     site.cached(page_view)
     templates(
-        page="{% cache_flexible 60 60 form %}\n{% csrf_token %}{% endcache_flexible %}\n"
+        page="{% cache_flexible 60 60 form %}\n{{ csrf_token|upper }}{% endcache_flexible %}\n"
         "{% cache_flexible 60 60 year %}{% now 'Y' as year %}{% endcache_flexible %}{{ year }}"
     )
     page = explain()

@@ -33,7 +33,7 @@ def test_the_first_real_visitor_over_https_gets_a_hit(site, warm, settings):
 
 
 def test_a_page_that_was_not_stored_has_its_reason(site, warm):
-    site.page(from_template("{% csrf_token %}"), at="form/")
+    site.page(from_template("{{ csrf_token|upper }}"), at="form/")
     site.page(KeyError("boom"), at="broken/")
     urls = ["/form/", "/broken/", "/form", "/none/", "https://elsewhere.test/"]
     summary = warm(BASE, "--concurrency=1", *(f"--url={url}" for url in urls))

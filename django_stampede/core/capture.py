@@ -1,0 +1,226 @@
+"""One record of all that a build did: its tags, tables, writes, reads of the visitor and holes.
+
+Captures nest as builds do, and the open ones are a stack in a context variable:
+
+    a request > its page > a fragment in the page > a value in the fragment
+
+Whatever happens is noted in the innermost capture, which passes it outwards when it closes. The
+entry that the build stores keeps a summary: its tags, its tables and what it read of the visitor.
+A hit on that entry hands the summary to the captures around it (`note_hit`). So a page learns the
+same of a cached part whether it built the part itself or found it.
+
+The core owns the stack, and the layers above fill it in: `tracking/` the tables and writes,
+`visitor/` the reads of the visitor, and `holes/` the holes. `explain_cache` reads the same record.
+"""
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any, Literal, Protocol
+
+from django_stampede.core.database import DatabaseUse, Write
+from django_stampede.core.entry import STALE_PART, Entry
+from django_stampede.core.handle import Runtime
+from django_stampede.core.tags import merge, parse_tags
+from django_stampede.runtime.primitives import ForkSafeLock, restore
+
+# A "block" is any other stretch of code whose reads are kept apart, such as `untracked()`.
+CaptureKind = Literal["request", "build", "block"]
+
+
+class RunningBuild(Protocol):
+    """What a nested call needs to know of a build that it is in."""
+
+    runtime: Runtime
+    keys: Sequence[str]
+    in_background: bool
+    is_running: bool
+
+
+class VisitorReads(Protocol):
+    """What one build has read of the visitor."""
+
+    def summarize(self) -> bytes:
+        """For the entry's trailer. Empty if nothing was read that can differ between visitors."""
+
+
+class VisitorWatch(Protocol):
+    """Sees what is read of one request."""
+
+    def watching(self, capture: "Capture") -> AbstractContextManager[VisitorReads]:
+        """Within the block, note each read in `capture.visitor`."""
+
+    def add_part(self, summary: bytes) -> None:
+        """A cached part was used. Its reads count as if they had been made now."""
+
+    def keep_open(self) -> None:
+        """Call it before a build on another thread watches the request."""
+
+
+class Tracer(Protocol):
+    """Is told of things as they happen, so that `explain_cache` can name their lines."""
+
+    def note(self, kind: str, name: str = "") -> None: ...
+
+    def note_statement(self, reads: frozenset[str], writes: frozenset[Write]) -> None: ...
+
+    def note_fragment(self, name: str, capture: "Capture", findings: Sequence[Any]) -> None:
+        """A fragment was rendered, with these `visitor.reasons.Finding`s against storing it."""
+
+
+class Capture:
+    """What one build, request or block did."""
+
+    __slots__ = (
+        "added_tags", "any_stale", "around", "build", "database", "holes",
+        "is_in_build", "kind", "outdated_tags", "passes_on_tables", "tags", "tracer", "visitor",
+        "watch", "writes",
+    )  # fmt: skip
+
+    def __init__(self, kind: CaptureKind, build: RunningBuild | None = None) -> None:
+        self.kind = kind
+        self.build = build
+
+        # The tags of the cached parts that it used. They are kept by cache, because a tag's
+        # generation means nothing in any other.
+        self.tags: dict[object, dict[str, bytes]] = {}
+        self.added_tags: tuple[str, ...] = ()  # by `add_tags()`
+        self.any_stale = False
+        # The tags that were invalidated softly, and whose parts have not caught up yet.
+        self.outdated_tags: set[tuple[object, str]] = set()
+
+        self.database = DatabaseUse()
+        self.passes_on_tables = True  # False where tracking is switched off
+        self.writes: dict[str, str] = {}  # by table, the line that first wrote to it
+        # A page or fragment may show rows that were loaded before it began, in these.
+        self.around: list[Capture] = []
+
+        self.visitor: VisitorReads | None = None
+        self.holes: object = None  # a `holes.collector.HoleCollector`
+
+        captures = open_captures.get()
+        outer = captures[-1] if captures else None
+        self.watch: VisitorWatch | None = outer.watch if outer else None
+        self.tracer: Tracer | None = outer.tracer if outer else None
+        self.is_in_build: bool = kind == "build" or bool(outer and outer.is_in_build)
+
+    def open(self) -> tuple["Capture", ...]:
+        """Make this the innermost capture. Pass the result to `close`."""
+        outer = open_captures.get()
+        if self.kind == "build":
+            self.around += [c for c in within_request(outer) if c not in (self, *self.around)]
+        stack = (*outer, self)
+        open_captures.set(stack)
+        return stack
+
+    def close(self, stack: tuple["Capture", ...]) -> None:
+        outer = stack[:-1]
+        restore(open_captures, stack, outer)
+        if outer:
+            outer[-1].absorb(self)
+
+    def absorb(self, inner: "Capture") -> None:
+        """What a part of a build did, the build did."""
+        if inner.passes_on_tables:
+            self.database.add(inner.database)
+        if not self.is_in_build:
+            return
+        for table, line in inner.writes.copy().items():
+            self.writes.setdefault(table, line)
+        self.any_stale |= inner.any_stale
+        self.outdated_tags |= inner.outdated_tags
+        for cache, tags in inner.tags.items():
+            merge(self.tags.setdefault(cache, {}), tags)
+
+    def add_tags_of(self, cache: Runtime, entry: Entry, stale: bool) -> None:
+        """Take on the tags of an entry that was used, and its staleness."""
+        if entry.outdated or entry.flags & STALE_PART:
+            stale = True
+            behind = entry.tags if entry.flags & STALE_PART else entry.outdated
+            self.outdated_tags.update((cache, tag) for tag in behind)
+        self.any_stale |= stale
+        if entry.tags:
+            # The newer generations, so that it takes one more invalidation to outdate the whole.
+            merge(self.tags.setdefault(cache, {}), {**entry.tags, **entry.outdated})
+
+    def has_outdated_part(self, cache: Runtime, tags: Iterable[str]) -> bool:
+        """Whether a part has yet to catch up with a soft invalidation of one of these tags."""
+        return any((cache, tag) in self.outdated_tags for tag in tags)
+
+
+class capturing:  # not a generator, as each build pays for it twice
+    """Within the block, this capture is the innermost."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+
+    def __enter__(self) -> Capture:
+        self._stack = self._capture.open()
+        return self._capture
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._capture.close(self._stack)
+
+
+# The outermost comes first.
+open_captures: ContextVar[tuple[Capture, ...]] = ContextVar("stampede.captures", default=())
+_adding_tags = ForkSafeLock()
+
+
+def current_capture() -> Capture | None:
+    captures = open_captures.get()
+    return captures[-1] if captures else None
+
+
+def current_tracer() -> Tracer | None:
+    """None unless a page is being explained."""
+    captures = open_captures.get()
+    return captures[-1].tracer if captures else None
+
+
+def innermost_build() -> Capture | None:
+    for capture in reversed(open_captures.get()):
+        if capture.kind == "build":
+            return capture
+    return None
+
+
+def running_builds() -> list[RunningBuild]:
+    """Those whose callback the caller is in. A task that one left behind is in none."""
+    return [c.build for c in open_captures.get() if c.build and c.build.is_running]
+
+
+def within_request(captures: Sequence[Capture]) -> Sequence[Capture]:
+    """The end of a stack, from its last request on."""
+    for index in reversed(range(len(captures))):
+        if captures[index].kind == "request":
+            return captures[index:]
+    return captures
+
+
+def note_hit(
+    cache: Runtime, entry: Entry, stale: bool | None = None, *, with_visitor_reads: bool = True
+) -> None:
+    """Hand the summary of an entry that the caller was given to whatever is being built."""
+    captures = open_captures.get()
+    if not captures:
+        return
+    capture = captures[-1]
+    if entry.footprint and cache.tracker:
+        cache.tracker.depend_on(entry.footprint)
+    if capture.is_in_build:
+        if stale is None:
+            stale = not entry.is_fresh(time.time())
+        capture.add_tags_of(cache, entry, stale)
+    if entry.visitor_reads and with_visitor_reads and capture.watch:
+        capture.watch.add_part(entry.visitor_reads)
+
+
+def add_tags(*tags: str) -> None:
+    """Tag the value, fragment or page that is being built. Outside a build it does nothing."""
+    checked = parse_tags(tags)
+    capture = innermost_build()
+    if capture is not None:
+        with _adding_tags.current:
+            capture.added_tags = parse_tags(capture.added_tags + checked)

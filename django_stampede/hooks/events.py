@@ -1,0 +1,36 @@
+"""What the patches announce. To listen, append a function to one of these lists.
+
+They are plain lists, not Django signals, for two reasons. Each request and each query pays for
+them. And under ASGI a signal's receivers run in a context of their own, so a context variable
+that one sets would not reach the view.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.utils import CursorWrapper
+from django.http import HttpRequest, HttpResponseBase
+from django.urls import ResolverMatch
+
+# Does the thing that is being announced. The listener must call it, and return its result.
+Proceed = Callable[[], Any]
+TransactionStep = Literal["commit", "rollback", "autocommit on", "close"]
+
+# Before any middleware has seen the request.
+request_started: list[Callable[[HttpRequest], None]] = []
+# Before any `process_view` can change the arguments from the URL.
+url_resolved: list[Callable[[HttpRequest, ResolverMatch], None]] = []
+# After all `process_view` methods.
+view_starting: list[Callable[[], None]] = []
+# After all middleware. The response is None if there is none, as when the client has hung up.
+response_leaving: list[Callable[[HttpRequest, HttpResponseBase | None], None]] = []
+async_response_leaving: list[Callable[[HttpRequest, HttpResponseBase | None], Awaitable[None]]] = []
+
+# Around each statement, with its cursor and its SQL.
+statement_running: list[Callable[[Proceed, CursorWrapper, object], object]] = []
+# Around each call that can end a transaction.
+transaction_ending: list[Callable[[Proceed, BaseDatabaseWrapper, TransactionStep], None]] = []
+
+# With the masked token, as `get_token` returns it.
+csrf_token_made: list[Callable[[str], None]] = []

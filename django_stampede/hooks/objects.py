@@ -1,0 +1,153 @@
+"""Seeing each use of one lazy object, session or message storage.
+
+The object is given a subclass of its own class for a while. Unlike a proxy, that also reaches
+whoever got hold of it earlier: a template's context, a closure or a thread-local.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from django.contrib.auth import SESSION_KEY
+
+# Is told the kind of a use, and a name if that kind has one.
+OnUse = Callable[[str, str], None]
+Undo = Callable[[], None]
+
+_LISTENERS = "_stampede_listeners"
+# A lazy object passes `obj.__class__ = ...` on to what it wraps, so this goes around that.
+_set_class = vars(object)["__class__"].__set__
+_get = object.__getattribute__
+is_unwatched: ContextVar[bool] = ContextVar("stampede.unwatched", default=False)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For the cache's own look at a request, which is no read by the page."""
+    token = is_unwatched.set(True)
+    try:
+        yield
+    finally:
+        is_unwatched.reset(token)
+
+
+def _watch(target: object, subclass_of: Callable[[type], type], on_use: OnUse) -> Undo:
+    # There can be several listeners, since a copy of a request shares its user and its session.
+    listeners: list[OnUse] = vars(target).setdefault(_LISTENERS, [])
+    listeners.append(on_use)
+    if _LISTENERS not in vars(type(target)):
+        _set_class(target, subclass_of(type(target)))
+
+    def undo() -> None:
+        listeners.remove(on_use)
+        if not listeners and _LISTENERS in vars(type(target)):
+            _set_class(target, type(target).__base__)
+            vars(target).pop(_LISTENERS, None)
+
+    return undo
+
+
+def _announce(target: object, kind: str, name: str = "") -> None:
+    if not is_unwatched.get():
+        for on_use in tuple(_get(target, "__dict__").get(_LISTENERS, ())):
+            on_use(kind, name)
+
+
+def _subclass(base: type, members: dict[str, object]) -> type:
+    # A session's signature is salted with its class's name, so the names must not change.
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, _LISTENERS: ()}
+    return type(base.__name__, (base,), members | names)
+
+
+def watch_lazy(lazy: object, on_use: OnUse) -> Undo:
+    """Announces "use", also once the object has been evaluated."""
+    return _watch(lazy, _watched_lazy, on_use)
+
+
+@cache
+def _watched_lazy(base: Any) -> type:
+    def get_attribute(lazy: object, name: str) -> object:
+        if name == "_wrapped":  # whatever is done with a lazy object begins with this
+            _announce(lazy, "use")
+        return base.__getattribute__(lazy, name)
+
+    return _subclass(base, {"__getattribute__": get_attribute})
+
+
+def watch_session(session: object, on_use: OnUse) -> Undo:
+    """Announces "session-key" for a key that it lacks, "session-change", and else "session"."""
+    return _watch(session, _watched_session, on_use)
+
+
+_BY_KEY = ("get", "has_key", "pop", "__contains__", "__getitem__")
+_BY_KEY_ASYNC = ("aget", "ahas_key", "apop")
+_SAYS_NOTHING = frozenset({*_BY_KEY, *_BY_KEY_ASYNC, "accessed", "modified"})
+
+
+@cache
+def _watched_session(base: Any) -> type:
+    def get_attribute(session: object, name: str) -> object:
+        # First, because a template also tries as an attribute each key that it has not found.
+        value = base.__getattribute__(session, name)
+        if name == "__class__":
+            return base
+        if name not in _SAYS_NOTHING and not name.startswith("__"):
+            _announce(session, "session")
+        return value
+
+    def set_attribute(session: object, name: str, value: object) -> None:
+        if name == "modified" and value:
+            _announce(session, "session-change")
+        base.__setattr__(session, name, value)
+
+    def by_key(method: str) -> Callable[..., object]:
+        def ask(session: object, key: object, *args: object, **kwargs: object) -> object:
+            # Whoever asks who is logged in would get another answer for a login with no session.
+            if isinstance(key, str) and key != SESSION_KEY:
+                with unwatched():
+                    is_lacking = not base.__contains__(session, key)
+                if is_lacking:
+                    _announce(session, "session-key", "".join(key))
+                    with unwatched():
+                        return getattr(base, method)(session, key, *args, **kwargs)
+            _announce(session, "session")
+            return getattr(base, method)(session, key, *args, **kwargs)
+
+        return ask
+
+    def by_key_async(method: str) -> Callable[..., object]:
+        ask = by_key(method.removeprefix("a"))
+
+        async def ask_async(session: object, *args: object, **kwargs: object) -> object:
+            with unwatched():
+                await base.akeys(session)  # loads it, so that the rest does not block
+            return ask(session, *args, **kwargs)
+
+        return ask_async
+
+    members: dict[str, object] = {"__getattribute__": get_attribute, "__setattr__": set_attribute}
+    members |= {method: by_key(method) for method in _BY_KEY}
+    members |= {method: by_key_async(method) for method in _BY_KEY_ASYNC}
+    return _subclass(base, members)
+
+
+def watch_messages(storage: object, on_use: OnUse) -> Undo:
+    """Announces "messages" where they are read, and "message-added"."""
+    return _watch(storage, _watched_messages, on_use)
+
+
+@cache
+def _watched_messages(base: Any) -> type:
+    def get_attribute(storage: object, name: str) -> object:
+        if name in ("_loaded_messages", "_loaded_data", "_queued_messages"):
+            _announce(storage, "messages")
+        return base.__getattribute__(storage, name)
+
+    def set_attribute(storage: object, name: str, value: object) -> None:
+        if name == "added_new" and value:
+            _announce(storage, "message-added")
+        base.__setattr__(storage, name, value)
+
+    return _subclass(base, {"__getattribute__": get_attribute, "__setattr__": set_attribute})

@@ -1,0 +1,112 @@
+"""Holes in a page: taking them out of its shared render, and filling them in each response."""
+
+import gzip
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.middleware.gzip import GZipMiddleware
+from django.utils.text import compress_string
+
+from django_stampede.holes.collector import HoleCollector, open_collectors
+from django_stampede.holes.filling import Filling
+from django_stampede.holes.markers import refuse_kept_markers
+from django_stampede.holes.scope import Scope
+from django_stampede.holes.stored import Holes, splice
+from django_stampede.holes.tokens import Tokens
+from django_stampede.hooks.private import CSRF_USED
+from django_stampede.pages.headers import make_private
+from django_stampede.runtime.executors import Executor
+from django_stampede.visitor import advice
+
+# They describe the shared part alone, or would let another cache keep the whole.
+_SHARED_HEADERS = frozenset({"etag", "last-modified", "content-length", "expires"})
+# Hits can share the result, as each decodes the arguments anew.
+_parse_short = lru_cache(maxsize=256)(Holes.loads)
+_LONGEST_KEPT = 4096
+_LOST = (
+    "was rendered by render(), but its view answered with something else. If the view kept that "
+    "output, as for a mail, it holds a marker in place of the block. Use render_to_string()."
+)
+
+
+def cut_holes(response: HttpResponseBase, collector: HoleCollector, tokens: Tokens) -> Holes:
+    """After a render. It leaves the response with the shared part as its content."""
+    markers = collector.markers
+    status = response.status_code
+    cuts_tokens = status == 200
+    text = _text_of(response, unzip=bool(markers) or (cuts_tokens and tokens.were_used))
+    whole = markers.scrub(text) if status >= 500 else text
+    # A view may render a page and then answer with a redirect or an error instead.
+    shared, places = markers.cut(whole, may_be_lost=status != 200)
+    for where in markers.lost if status < 500 else ():
+        advice.warn_once(f"lost {where}", f"{{% nocache %}} in {where} {_LOST}")
+    if cuts_tokens:
+        shared, places = tokens.cut(shared, places)
+    if places or whole != text:
+        assert isinstance(response, HttpResponse)
+        response.content = shared.encode("latin-1")
+    return Holes(places, collector.calls if status < 500 else ())
+
+
+def filling_for(request: HttpRequest, stored: str) -> Filling:
+    parse = _parse_short if len(stored) <= _LONGEST_KEPT else Holes.loads
+    return Filling(parse(stored), Scope(request))
+
+
+def _is_zipped(response: HttpResponseBase) -> bool:
+    return response.headers.get("Content-Encoding") == "gzip"
+
+
+def _text_of(response: Any, *, unzip: bool) -> str:
+    content: bytes = b"" if response.streaming else response.content
+    if unzip and content and _is_zipped(response):  # by gzip_page
+        content = gzip.decompress(content)
+    return content.decode("latin-1")
+
+
+async def fill(
+    executor: Executor, request: HttpRequest, response: HttpResponseBase, filling: Filling
+) -> None:
+    """The one place where a page's holes run. Its build has ended, so their reads are not its."""
+
+    def run() -> None:
+        _insert(response, filling.texts())
+        filling.call(request, response)
+        if response.cookies:
+            make_private(response)
+
+    if filling.may_block:
+        await executor.call(run)
+    else:
+        run()
+
+
+def check_uncached(response: object) -> None:
+    is_whole = isinstance(response, HttpResponse) and getattr(response, "is_rendered", True)
+    if is_whole and not open_collectors():  # or the markers may be an enclosing render's
+        refuse_kept_markers(response.content)  # type: ignore[attr-defined]
+
+
+def leave_empty(request: HttpRequest, response: HttpResponseBase, holes: Holes) -> None:
+    """For a replay, whose response only the outer middleware sees."""
+    request.META.pop(CSRF_USED, None)  # with CSRF_USE_SESSIONS it would get a session
+    _insert(response, [(offset, "") for offset, _ in holes.places])
+
+
+def _insert(response: Any, texts: Sequence[tuple[int, str]]) -> None:
+    if not texts:
+        return
+    charset = response.charset  # which parses a header each time
+    content = splice(response.content, [(at, text.encode(charset)) for at, text in texts])
+    names = set(map(str.lower, response.headers))  # asking for one that it lacks is slow
+    if "content-encoding" in names and _is_zipped(response):
+        content = compress_string(content, max_random_bytes=GZipMiddleware.max_random_bytes)
+    response.content = content
+    for name in names & _SHARED_HEADERS:
+        del response.headers[name]
+    if "cache-control" in names:
+        make_private(response)
+    else:
+        response.headers["Cache-Control"] = "private"

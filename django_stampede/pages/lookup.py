@@ -1,0 +1,271 @@
+"""Step 2, look up: serve the stored page, refresh it, or get one built.
+
+A page's key may hold another variant of it, which says where to look next. So each function here
+returns either the request's outcome, or the next key to try.
+"""
+
+from functools import partial
+from typing import Literal
+
+from django.db import connections
+
+from django_stampede.core.entry import Entry
+from django_stampede.core.loaders import Answer, Declined
+from django_stampede.core.lookup import Hit, Missing, Stale, lookup
+from django_stampede.core.rebuild import rebuild
+from django_stampede.core.refresh import refresh, wants_refresh
+from django_stampede.exceptions import RebuildFailed, WaitTimeout
+from django_stampede.holes.filling import Filling
+from django_stampede.holes.stored import Outdated
+from django_stampede.pages import variants
+from django_stampede.pages.filling import filling_for
+from django_stampede.pages.headers import own_lifetime
+from django_stampede.pages.loaders import (
+    PageFailed,
+    RenderLoader,
+    ReplayLoader,
+    is_trial,
+    marker_applies_to,
+    may_replay,
+)
+from django_stampede.pages.outcome import Outcome, bypass, rendered
+from django_stampede.pages.pending import PendingResponse, wait_until_left
+from django_stampede.pages.stored import (
+    NEEDS_ANONYMOUS_RENDER,
+    HitForMiss,
+    HitForMissOutside,
+    Page,
+    Record,
+    from_stored,
+)
+from django_stampede.pages.variants import VariantKey
+from django_stampede.pages.visit import Visit
+from django_stampede.visitor.identity import has_session, has_session_key
+from django_stampede.visitor.variants import note_variant_hit
+
+MAX_KEYS_TRIED = 5
+# A first render may only have made thumbnails, so those who waited for it wait for one more.
+_WROTE_ONCE = HitForMiss("write", provisional=True)
+
+
+async def outcome_of(visit: Visit) -> Outcome:
+    variant = variants.expected_key(visit.request, visit.page_key)
+    for _ in range(MAX_KEYS_TRIED):
+        result = await _look_up(visit, variant)
+        if isinstance(result, Outcome):
+            return result
+        variant = result
+    variants.forget(visit.page_key)  # the view keeps changing what it varies on
+    return bypass("vary")
+
+
+async def _look_up(visit: Visit, variant: VariantKey) -> Outcome | VariantKey:
+    # Warming, too, reads a stale page: it may be another variant's.
+    options = visit.options._replace(serves_stale=True) if visit.replay else visit.options
+    found = await lookup(visit.handle, variant.key, visit.request.path, options)
+    record = None if isinstance(found, Missing) else from_stored(found.value)
+    if isinstance(found, Missing) or record is None:
+        return await _miss(visit, variant, found.entry)
+    if isinstance(record, Page):
+        return await _found_page(visit, variant, found, record)
+    return await _found_marker(visit, variant, found, record)
+
+
+async def _found_page(
+    visit: Visit, variant: VariantKey, found: Hit, page: Page
+) -> Outcome | VariantKey:
+    if page.pending:
+        settled = not visit.options.force and await _once_left(visit, variant, page, found.entry)
+        return settled or await _miss(visit, variant, found.entry)
+    instead = await _why_not_servable(visit, variant, page)
+    if instead:
+        return instead
+    is_stale = type(found) is Stale
+    if is_stale and _has_expired(visit, page, found.entry):
+        return await _miss(visit, variant, found.entry)
+    try:
+        filling = await _filling(visit, page) if page.holes else None
+    except Outdated:  # a hole's template has changed
+        return await _miss(visit, variant, found.entry)
+    if visit.replay and (is_stale or visit.options.force):
+        return await _miss(visit, variant, found.entry, page)
+    own_render = await _refresh(visit, variant, found, page) if is_stale else None
+    return own_render or Outcome("hit", page, found.entry, filling, variant.key, found)
+
+
+async def _found_marker(
+    visit: Visit, variant: VariantKey, found: Hit, marker: Record
+) -> Outcome | VariantKey:
+    """A marker says that the page could not be shared. It is always stale."""
+    is_provisional = isinstance(marker, HitForMiss) and marker.provisional
+    if is_provisional or visit.replay or not marker_applies_to(visit, marker):
+        return await _miss(visit, variant, found.entry, marker)
+    return await _refresh(visit, variant, found, marker) or _bypass_for(visit, marker)
+
+
+async def _why_not_servable(
+    visit: Visit, variant: VariantKey, page: Page
+) -> Outcome | VariantKey | None:
+    """None if the page is the one that this visitor's own render would give."""
+    reason = page.audience.excludes(visit.request, visit.visitor)
+    if reason:
+        return bypass(reason)
+    keys = page.audience.session_keys
+    has_key = partial(has_session_key, visit.request, keys)
+    if keys and has_session(visit.request) and await visit.handle.executor.call(has_key):
+        return bypass("session")
+    if not page.vary:
+        return None
+    other = variants.next_key(visit.request, visit.page_key, variant, page)
+    if other is None:
+        note_variant_hit(visit.page_key)
+    return other
+
+
+async def _filling(visit: Visit, page: Page) -> Filling:
+    return await visit.handle.executor.compute(partial(filling_for, visit.request, page.holes))
+
+
+def _has_expired(visit: Visit, page: Page, entry: Entry) -> bool:
+    """Whether it is past the lifetime that it gave itself, however long the store keeps it."""
+    if visit.policy.view:
+        return False
+    return (entry.age or 0) >= own_lifetime(page.headers, entry.stored_at or 0).total
+
+
+def _bypass_for(visit: Visit, marker: Record) -> Outcome:
+    if isinstance(marker, HitForMiss):
+        return bypass(marker.reason)
+    return bypass(marker.audience.excludes(visit.request, visit.visitor) or "cookie")
+
+
+# A miss
+
+
+async def _miss(
+    visit: Visit, variant: VariantKey, entry: Entry | None, old: Record | None = None
+) -> Outcome | VariantKey:
+    """`entry` is what is stored, and `old` its record if that says something about the page."""
+    if not variants.may_store(visit.request, visit.page_key, variant):
+        return bypass("variants")
+    loader = _loader_for(visit, variant, old)
+    if loader is None:
+        return _no_page(visit, "credentials")
+
+    # Among all who miss together, one renders, judges and stores. The rest wait for that.
+    try:
+        answer = (await rebuild(visit.builder, loader, {variant.key: entry}))[variant.key]
+    except RebuildFailed:
+        return Outcome("refused", reason="failing")
+    except WaitTimeout:
+        return Outcome("refused", reason="overloaded")
+    except (Declined, PageFailed):  # by a replay
+        return _no_page(visit, "busy")
+
+    if isinstance(answer.outcome, PendingResponse):
+        return await _own_render(visit, variant, answer)
+    record = from_stored(answer.value)
+    if record is None or answer.entry is None:
+        return _no_page(visit, "busy")
+    if isinstance(record, Page) and record.pending:
+        return await _once_left(visit, variant, record, answer.entry) or variant
+    return await _after_waiting(visit, variant, record, answer.entry, answer.how == "stored")
+
+
+def _loader_for(
+    visit: Visit, variant: VariantKey, old: Record | None
+) -> RenderLoader | ReplayLoader | None:
+    """How this visit can get the page stored, if at all."""
+    if is_trial(visit, variant):
+        if old == NEEDS_ANONYMOUS_RENDER:
+            return ReplayLoader(visit, variant, old, is_awaited=True)
+        return RenderLoader(visit, variant, old, visit.options)
+    if visit.may_store:
+        return RenderLoader(visit, variant, old, visit.options)
+    # Ignored parameters may show in the page, so it is rendered without them.
+    is_guest = not visit.visitor.has_credentials
+    if visit.has_ignored_params and is_guest and visit.is_repeatable and may_replay(visit, variant):
+        return ReplayLoader(visit, variant, old, is_awaited=True)
+    return None
+
+
+def _no_page(visit: Visit, reason: str) -> Outcome:
+    return bypass("ignored-params" if visit.has_ignored_params else reason, counts_against_cap=True)
+
+
+async def _own_render(
+    visit: Visit, variant: VariantKey, answer: Answer, *, replaces_stale: bool = False
+) -> Outcome:
+    pending: PendingResponse = answer.outcome
+    pending.stored_as(answer.entry)
+    stored = answer.entry if answer.how == "stored" else None
+    outcome = rendered(pending, stored, replaces_stale=replaces_stale)
+    if answer.entry and from_stored(answer.value) == NEEDS_ANONYMOUS_RENDER:
+        is_awaited = visit.options.inline
+        loader = ReplayLoader(visit, variant, NEEDS_ANONYMOUS_RENDER, is_awaited=is_awaited)
+        await refresh(visit.handle, loader, {variant.key: answer.entry})
+    return outcome
+
+
+async def _after_waiting(
+    visit: Visit, variant: VariantKey, record: Record, entry: Entry, is_own_replay: bool = False
+) -> Outcome | VariantKey:
+    if not isinstance(record, Page):
+        is_worth_another = record in (NEEDS_ANONYMOUS_RENDER, _WROTE_ONCE)
+        if is_worth_another or not marker_applies_to(visit, record):
+            return variant
+        return _bypass_for(visit, record)
+    # Race: this visitor waited for another's render. Only now is it known whom that is for.
+    instead = await _why_not_servable(visit, variant, record)
+    if instead:
+        return instead
+    try:
+        filling = await _filling(visit, record) if record.holes else None
+    except Outdated:  # a worker with other templates made it
+        return variant
+    kind: Literal["replayed", "collapsed"] = "replayed" if is_own_replay else "collapsed"
+    return Outcome(kind, record, entry, filling, variant.key)
+
+
+async def _once_left(
+    visit: Visit, variant: VariantKey, page: Page, entry: Entry
+) -> Outcome | VariantKey | None:
+    settled = await wait_until_left(visit, variant.key, page, entry)
+    return await _after_waiting(visit, variant, *settled) if settled else None
+
+
+# A stale page or marker
+
+
+async def _refresh(visit: Visit, variant: VariantKey, stale: Hit, old: Record) -> Outcome | None:
+    """See that it is refreshed. Gives an outcome if that took this visitor's own render."""
+    options = visit.options
+    entries = {variant.key: stale.entry}
+    if not wants_refresh(visit.handle, variant.key, stale.entry, options):
+        return None
+    if isinstance(old, Page):
+        variant = VariantKey(variant.key, sorted({*variant.vary, *old.vary}))
+        by_replay = is_trial(visit, variant) if options.inline else may_replay(visit, variant)
+        if by_replay and not old.needs_visitor:
+            replay = ReplayLoader(visit, variant, old, is_awaited=options.inline)
+            await refresh(visit.handle, replay, entries)
+            return None
+    # A trial stores a marker, which must replace neither a page nor a marker that holds for all.
+    if not (isinstance(old, HitForMissOutside) if is_trial(visit, variant) else visit.may_store):
+        return None
+    loader = RenderLoader(visit, variant, old, options._replace(inline=True))
+    answer = (await refresh(visit.builder, loader, entries)).get(variant.key)
+    if answer is None or not isinstance(answer.outcome, PendingResponse):
+        return None
+    if isinstance(old, Page) and answer.outcome.judgement.evidence.status >= 500:
+        if isinstance(answer.outcome.render.result, Exception):
+            _roll_back_request()
+        return None  # the visitor gets the stale page
+    return await _own_render(visit, variant, answer, replaces_stale=True)
+
+
+def _roll_back_request() -> None:
+    """The view's exception will not reach ATOMIC_REQUESTS, which must roll back all the same."""
+    for connection in connections.all(initialized_only=True):
+        if connection.settings_dict["ATOMIC_REQUESTS"] and connection.in_atomic_block:
+            connection.set_rollback(True)

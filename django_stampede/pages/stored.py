@@ -1,0 +1,93 @@
+"""What stands under a page's key: plain data that any serializer takes, never a pickled response.
+
+The three types share one list, which docs/stored-format.md describes.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from django.http import HttpResponse
+
+from django_stampede.visitor.audience import Audience
+
+# The length of the list in each format. Each later one adds fields at the end.
+_SHAPES = ((11, 1), (14, 2), (17, 3))
+
+
+class Page(NamedTuple):
+    """A response that its audience may share."""
+
+    audience: Audience
+    vary: Sequence[str]
+    variant: str  # a digest of its request's values for `vary`
+    headers: Sequence[Sequence[str]]
+    attributes: dict[str, object] | None
+    body: str  # latin-1, as JSON has no bytes
+    phrase: str | None
+    pending: str = ""  # a token, until its response has left: see pending.py
+    needs_visitor: bool = False  # it reads what no replay has, so it refreshes inline
+    holes: str = ""  # as `Holes.dumps` gives them
+
+    def response(self) -> HttpResponse:
+        headers: Any = self.headers
+        response = HttpResponse(self.body.encode("latin-1"), reason=self.phrase, headers=headers)
+        if len(response.headers) > len(headers):  # Django added one that the view removed
+            del response.headers["Content-Type"]
+        if self.attributes:
+            vars(response).update(self.attributes)
+        return response
+
+
+class HitForMiss(NamedTuple):
+    """The page could not be stored for anyone, so its visitors need not queue."""
+
+    reason: str
+    # It rests on one render, which may have been personal. Later visitors still collapse.
+    provisional: bool = False
+
+
+class HitForMissOutside(NamedTuple):
+    """The same for visitors outside an audience. To those inside it, this is a plain miss."""
+
+    audience: Audience
+
+
+# A visitor with credentials has rendered the page, and nothing stood against sharing it.
+NEEDS_ANONYMOUS_RENDER = HitForMiss("clean", provisional=True)
+_NO_PAGE = Page(Audience(), (), "", (), None, "", None)
+Record = Page | HitForMiss | HitForMissOutside
+
+
+def to_stored(record: Record) -> list[object]:
+    audience = Audience() if isinstance(record, HitForMiss) else record.audience
+    page = record if isinstance(record, Page) else _NO_PAGE
+    reason, provisional = record if isinstance(record, HitForMiss) else ("", False)
+    return [
+        3, audience.anonymous_only, audience.cookies, page.vary, page.variant, reason, provisional,
+        page.headers, page.attributes, None if page is _NO_PAGE else page.body, page.phrase,
+        audience.headers, page.pending, page.needs_visitor,
+        page.holes, audience.session_keys, audience.allows_messages,
+    ]  # fmt: skip
+
+
+def from_stored(value: object) -> Record | None:
+    if not (isinstance(value, list | tuple) and value and (len(value), value[0]) in _SHAPES):
+        return None
+    audience = Audience(value[1], value[2], *value[11:12], *value[15:])
+    if value[9] is not None:
+        return Page(audience, value[3], value[4], *value[7:11], *value[12:15])
+    return HitForMiss(value[5], value[6]) if value[5] else HitForMissOutside(audience)
+
+
+def plain_data(value: object) -> Any:
+    """A response attribute in a form that every serializer gives back unchanged."""
+    if isinstance(value, str):
+        return "".join(value)
+    if isinstance(value, dict):
+        return {plain_data(key): plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = list(map(plain_data, value))
+        return items if isinstance(value, list | tuple) else sorted(items)
+    if value is None or isinstance(value, bool | int):
+        return value
+    raise TypeError(f"{type(value).__name__} is not plain data")
