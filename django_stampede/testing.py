@@ -77,7 +77,7 @@ class capture_refreshes:
         self._refreshes.append(CapturedRefresh(job))
 
     def __enter__(self) -> list[CapturedRefresh]:
-        scheduler.captures.append(self._capture)
+        scheduler.interceptors.append(self._capture)
         return self._refreshes
 
     def __exit__(self, exc_type: type[BaseException] | None, *details: object) -> None:
@@ -88,7 +88,7 @@ class capture_refreshes:
                     if not job.done.is_set:
                         job.run()
         finally:
-            scheduler.captures.remove(self._capture)
+            scheduler.interceptors.remove(self._capture)
             for job in self._jobs:
                 job.owner.complete(job)
 

@@ -148,10 +148,10 @@ async def inspect(handle: Handle, key: str) -> EntryInfo:
     """What the store knows about one key."""
     entry = await read_entry(handle, key)
     expires_in, held_for, error = await handle.store.status(key, waiting=False)
-    footprint = entry and entry.footprint
+    tables_read = entry and entry.tables_read
     tracker = handle.runtime.tracker
-    tables = tuple(sorted(footprint.tables)) if footprint else ()
-    outdated_by = tracker.outdated_by(footprint) if footprint and tracker else ()
+    tables = tuple(sorted(tables_read.tables)) if tables_read else ()
+    outdated_by = tracker.outdated_by(tables_read) if tables_read and tracker else ()
     if entry is None or entry.invalid or expires_in is None:
         return EntryInfo("missing", None, None, None, held_for > 0, error, tables, outdated_by)
     now = time.time()

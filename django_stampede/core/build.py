@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any, Literal
 
-from django_stampede.core.baseline import Baseline, pin_time
 from django_stampede.core.capture import (
     Capture,
     capturing,
@@ -18,16 +17,17 @@ from django_stampede.core.capture import (
 )
 from django_stampede.core.drafts import Encoded, encode
 from django_stampede.core.entry import LAGGING
-from django_stampede.core.flights import Result
-from django_stampede.core.footprint import Footprint
+from django_stampede.core.flights import FlightResult
 from django_stampede.core.handle import Handle, Runtime
 from django_stampede.core.lease import Lease
 from django_stampede.core.loaders import Answer, Declined, Loader
 from django_stampede.core.options import TRY_ANYWAY, Options
 from django_stampede.core.permits import Permit
 from django_stampede.core.store import Failure, Step, Store
+from django_stampede.core.tables_read import TablesRead
 from django_stampede.core.tags import Snapshot
 from django_stampede.core.tracker import LedgerAtStart
+from django_stampede.core.versions import VersionsAtStart, pin_time
 from django_stampede.exceptions import RebuildFailed, RecursiveRebuild
 from django_stampede.runtime.executors import BLOCKING, drive, running_loop
 from django_stampede.runtime.primitives import clock
@@ -79,13 +79,13 @@ class Build:
         self.in_background = refresh == "background"
         self.is_running = self._has_begun = False
         self._lease, self._loader, self._is_refresh = lease, loader, refresh is not None
-        self._results: dict[str, Result] = {}
-        self._on_done: Callable[[Mapping[str, Result]], object] = len
+        self._results: dict[str, FlightResult] = {}
+        self._on_done: Callable[[Mapping[str, FlightResult]], object] = len
         self._snapshot = Snapshot()
         self._capture = Capture("build", self)
         self._capture.passes_on_tables = loader.options.tracked or not self.runtime.tracker
         self._ledger: LedgerAtStart | None = None
-        self._footprint: Footprint | None = None
+        self._tables_read: TablesRead | None = None
         self._is_private = False  # it may have seen rows that its caller has not committed
         self._is_overtaken = False  # one of its tables was written while it ran
         self._began, self._started = clock(), -math.inf
@@ -93,7 +93,7 @@ class Build:
         self._loop, self._is_orphan = running_loop(), False
 
     async def run(
-        self, on_done: Callable[[Mapping[str, Result]], object] = len
+        self, on_done: Callable[[Mapping[str, FlightResult]], object] = len
     ) -> dict[str, Answer]:
         """`on_done` gets the followers' results, also after an error or the caller's end."""
         self._on_done, limit = on_done, self.runtime.settings.max_rebuild
@@ -128,7 +128,7 @@ class Build:
                 try:
                     self._lease.keep_renewing(self._is_wanted)
                     if self.keys:
-                        await self._take_baseline()
+                        await self._take_versions()
                         watching.enter_context(self._loader.watching(self._capture))
                     outcome = await self._call(left_running)
                 except BaseException as error:
@@ -142,17 +142,19 @@ class Build:
             self._capture.build = None  # or the two would keep each other, and a response, alive
             self._on_done(self._results)
 
-    async def _take_baseline(self) -> None:
+    async def _take_versions(self) -> None:
         lease, options = self._lease, self._loader.options
         handle = lease.handle
-        baseline = lease.baseline or Baseline(self.runtime, options, with_tags=lease.is_held)
-        await baseline.take(handle.store)
-        if baseline.error:
-            handle = handle.fall_back(baseline.error, options, self.keys)
+        versions = lease.versions or VersionsAtStart(self.runtime, options, with_tags=lease.is_held)
+        await versions.take(handle.store)
+        if versions.error:
+            handle = handle.fall_back(versions.error, options, self.keys)
             await lease.release(keep_permit=True)
-            baseline = await Baseline(self.runtime, options, with_tags=False).take(handle.store)
-        self._began, self._snapshot = min(self._began, baseline.began), baseline.snapshot
-        self._ledger = baseline.ledger
+            versions = await VersionsAtStart(self.runtime, options, with_tags=False).take(
+                handle.store
+            )
+        self._began, self._snapshot = min(self._began, versions.began), versions.snapshot
+        self._ledger = versions.ledger
         if self._ledger:
             self._capture.database.began = self._ledger.began
 
@@ -166,16 +168,16 @@ class Build:
             return
         name = next(iter(self._loader.names.values()), "")
         around = [outer.database for outer in capture.around]
-        self._footprint = self._ledger.footprint(capture.database, around, name, inherits)
-        if self._footprint:
-            self._is_private = self._ledger.is_private(self._footprint)
+        self._tables_read = self._ledger.tables_read(capture.database, around, name, inherits)
+        if self._tables_read:
+            self._is_private = self._ledger.is_private(self._tables_read)
             # Race: a follower came after a write that the view's earlier reads have missed.
-            self._started = self._began - self._footprint.head_start
+            self._started = self._began - self._tables_read.head_start
 
     async def _check_tables(self, store: Store) -> bool:
         """Ask the ledger whether the result is still current."""
-        if self._footprint and self.runtime.tracker:
-            self._is_overtaken = await self.runtime.tracker.has_changed(store, self._footprint)
+        if self._tables_read and self.runtime.tracker:
+            self._is_overtaken = await self.runtime.tracker.has_changed(store, self._tables_read)
         return not self._is_overtaken
 
     async def _call(self, left_running: list[Future[Any]]) -> Any:
@@ -215,7 +217,7 @@ class Build:
             raise
         self._count(clock() - self._started)
         # A key that is left out is handed over as no bytes, which cannot say how old they are.
-        shows_older_rows = self._footprint and self._footprint.head_start
+        shows_older_rows = self._tables_read and self._tables_read.head_start
         if self._is_private or (shows_older_rows and len(encoded) < len(self.keys)):
             await self._release(Declined())
         can_be_fenced, sent, written = (
@@ -240,8 +242,10 @@ class Build:
             item, is_written = encoded.get(key), key in written
             confirmed = sent if is_written and (item or not self._is_overtaken) else -math.inf
             entry = item and item.entry
-            result = Result(entry, None, self._started, confirmed, footprint=self._footprint)
-            self._results[key] = Result() if self._is_private else result
+            result = FlightResult(
+                entry, None, self._started, confirmed, tables_read=self._tables_read
+            )
+            self._results[key] = FlightResult() if self._is_private else result
             if item:
                 is_stored = is_written and item.ttl and not item.entry.invalid
                 answers[key] = Answer(
@@ -257,8 +261,8 @@ class Build:
             return
         for key in self.keys:
             old = self._lease.seen.get(key)
-            footprint = old.footprint if old and old.flags & LAGGING else None
-            tables = tracker.outdated_by(footprint) if tracker and footprint else ()
+            tables_read = old.tables_read if old and old.flags & LAGGING else None
+            tables = tracker.outdated_by(tables_read) if tracker and tables_read else ()
             name = loader.counted_as or str(loader.names[key])
             counter.count_build(loader.kind, name, seconds / len(self.keys), tables)
 
@@ -286,9 +290,9 @@ class Build:
         self._end_tracking(any(item.draft.inherits for item in encoded.values()))
         visitor_reads = self._loader.visitor_reads(capture, outcome)
         for key, item in encoded.items():
-            footprint = self._footprint if item.draft.tracked else None
-            if footprint or visitor_reads:
-                entry = self.runtime.codec.rewritten(item.entry, 0, footprint, visitor_reads)
+            tables_read = self._tables_read if item.draft.tracked else None
+            if tables_read or visitor_reads:
+                entry = self.runtime.codec.rewritten(item.entry, 0, tables_read, visitor_reads)
                 encoded[key] = item._replace(entry=entry)
         return encoded
 
@@ -305,7 +309,7 @@ class Build:
         checks: list[Step[object]] = []
         if self._snapshot.generations or any(item.entry.tags for item in encoded.values()):
             checks.append(settle_tags)
-        if self._footprint:
+        if self._tables_read:
             checks.append(self._check_tables)
         values = {key: (item.entry.raw, item.ttl) for key, item in encoded.items()}
         endings = await self._lease.commit(values, checks)
@@ -313,7 +317,7 @@ class Build:
         kept, usable = {key: item for key, item in encoded.items() if key in written}, set()
         for key, item in kept.items():
             entry = item.entry.checked(current)
-            if entry.footprint and self._is_overtaken:
+            if entry.tables_read and self._is_overtaken:
                 entry = entry.marked(invalid=True)
             encoded[key] = item._replace(entry=entry)
             if item.ttl and not (entry.invalid or entry.outdated):
@@ -341,8 +345,8 @@ class Build:
                     sent if key in current else -math.inf,
                 )
                 refused = refusal(loader.names[key]) if refuses else None
-                self._results[key] = Result(
-                    None, raised, self._started, confirmed, refused, self._footprint
+                self._results[key] = FlightResult(
+                    None, raised, self._started, confirmed, refused, self._tables_read
                 )
             if not isinstance(error, Declined):
                 self.runtime.emit("failed", loader.names[key], clock() - self._began, error)

@@ -207,8 +207,8 @@ def note_hit(
     if not captures:
         return
     capture = captures[-1]
-    if entry.footprint and cache.tracker:
-        cache.tracker.depend_on(entry.footprint)
+    if entry.tables_read and cache.tracker:
+        cache.tracker.depend_on(entry.tables_read)
     if capture.is_in_build:
         if stale is None:
             stale = not entry.is_fresh(time.time())

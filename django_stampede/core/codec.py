@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from django_stampede.core.entry import INTEGER, MAGIC, NO_TAGS, UNTIMED, Entry
-from django_stampede.core.footprint import Footprint
+from django_stampede.core.tables_read import TablesRead
 
 
 class Serializer(Protocol):
@@ -64,7 +64,7 @@ class Codec:
         self,
         entry: Entry,
         flags: int,
-        footprint: Footprint | None = None,
+        tables_read: TablesRead | None = None,
         visitor_reads: bytes = b"",
     ) -> Entry:
         """The entry with more in its trailer, which it may not have had so far."""
@@ -72,7 +72,7 @@ class Codec:
         if entry.stored_at is None and payload.removeprefix(b"-").isdigit():
             payload, flag = self.payload(int(payload))
             flags |= flag
-        return entry.rewritten(payload, flags, footprint, visitor_reads)
+        return entry.rewritten(payload, flags, tables_read, visitor_reads)
 
     def value(self, entry: Entry) -> Any:
         if self._plain_pickle and entry.raw[:1] == pickle.PROTO:

@@ -14,9 +14,9 @@ from zlib import crc32
 from django_stampede.core.counts import (
     HOUR,
     SEPARATOR,
+    CountedKind,
+    CountedResult,
     CountStore,
-    Kind,
-    Result,
     Series,
     Sheet,
     add_to,
@@ -32,13 +32,13 @@ MAX_DISTINCT = 5000
 VALUE_GROUPS = 1024
 _KEY_STEM = re.compile(r"[^:\d]{0,200}")
 
-_Label = tuple[Kind, Result, str, str, str]  # the arguments of `count`
+_Label = tuple[CountedKind, CountedResult, str, str, str]  # the arguments of `count`
 
 # False in warming, replays and background refreshes, where no visitor is served.
 is_traffic: ContextVar[bool] = ContextVar("stampede.is_traffic", default=True)
 
 
-def _group(kind: Kind, name: str) -> str:
+def _group(kind: CountedKind, name: str) -> str:
     """What is taken to cost the same to build: a view, a fragment, or keys that start alike."""
     if kind == "values" and (stem := _KEY_STEM.match(name)):
         # Keys have no bound, and can name people.
@@ -91,7 +91,9 @@ class Counter:
         self._closed = Event()
         self._warn_after = 0.0
 
-    def count(self, kind: Kind, result: Result, name: str, reason: str = "", url: str = "") -> None:
+    def count(
+        self, kind: CountedKind, result: CountedResult, name: str, reason: str = "", url: str = ""
+    ) -> None:
         """`name` is a page's view, a fragment's name or a value's key."""
         if is_traffic.get():
             try:
@@ -126,7 +128,7 @@ class Counter:
             self._send_soon()
 
     def count_build(
-        self, kind: Kind, name: str, seconds: float, outdated_by: Iterable[str]
+        self, kind: CountedKind, name: str, seconds: float, outdated_by: Iterable[str]
     ) -> None:
         """Whoever ran it, warming too, it shows what a hit saves."""
         group = _group(kind, name)

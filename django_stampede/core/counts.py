@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-Kind = Literal["pages", "fragments", "values"]
-Result = Literal["hit", "stale", "miss", "bypass"]
+CountedKind = Literal["pages", "fragments", "values"]
+CountedResult = Literal["hit", "stale", "miss", "bypass"]
 # docs/stored-format.md lists the labels of each.
 Series = Literal["totals", "views", "served", "builds", "microseconds", "tables", "urls"]
 HOUR = 3600

@@ -12,8 +12,8 @@ from functools import lru_cache
 from typing import Literal
 from zlib import crc32
 
-from django_stampede.core.footprint import Footprint, unpack
 from django_stampede.core.store import FIRST_BACKOFF, LONGEST_BACKOFF
+from django_stampede.core.tables_read import TablesRead, unpack
 
 MAGIC = b"\xf5Stp"
 # Stamp, stored-at, fresh-until, flags, tag count; then the footer that all versions share:
@@ -31,7 +31,7 @@ UNTIMED = 1  # stored by set() or remember(), so flexible() takes it as stale
 MARKED_STALE = 2
 INTEGER = 4  # the payload is an int that went through the serializer alone
 STALE_PART = 8  # built from a stale part, and so stale since its fresh-until
-TRACKED = 32  # a footprint follows the tags
+TRACKED = 32  # a tables_read follows the tags
 READ_VISITOR = 64  # and then what the build read of its visitor
 LAGGING = 256  # never stored: its tables have changed, and half of its lag is over
 
@@ -42,10 +42,18 @@ class Entry:
     """Stored bytes, parsed. It never changes: `checked` gives a new one."""
 
     __slots__ = (
-        "flags", "footprint", "fresh_until", "invalid", "outdated", "raw", "size", "stored_at",
-        "tags", "visitor_reads",
+        "flags",
+        "fresh_until",
+        "invalid",
+        "outdated",
+        "raw",
+        "size",
+        "stored_at",
+        "tables_read",
+        "tags",
+        "visitor_reads",
     )  # fmt: skip
-    footprint: Footprint | None
+    tables_read: TablesRead | None
     stored_at: float | None
     fresh_until: float
     flags: int
@@ -58,7 +66,7 @@ class Entry:
         self.invalid = False  # by a hard invalidation, or as a later format
         self.outdated = NO_TAGS  # after a soft invalidation, the newer generations
         self.tags = NO_TAGS
-        self.footprint = None
+        self.tables_read = None
         self.visitor_reads = b""
         if raw[-4:] == MAGIC and len(raw) >= _FOOTER_SIZE:
             length, version, checksum = _unpack_footer(raw, -_FOOTER_SIZE)
@@ -70,7 +78,7 @@ class Entry:
                     self.stored_at, self.fresh_until, self.flags, count = times_and_flags
                     if self.flags & (TRACKED | READ_VISITOR):
                         summary = _read_summary(raw[size:-_TAIL_SIZE], self.flags)
-                        self.tags, self.footprint, self.visitor_reads = summary
+                        self.tags, self.tables_read, self.visitor_reads = summary
                     elif count:
                         self.tags = _read_tags(raw[size:-_TAIL_SIZE])
                     return
@@ -93,16 +101,16 @@ class Entry:
         self,
         payload: bytes,
         flags: int,
-        footprint: Footprint | None = None,
+        tables_read: TablesRead | None = None,
         visitor_reads: bytes = b"",
     ) -> "Entry":
         """The same times and summary under a new stamp."""
         stored_at = time.time() if self.stored_at is None else self.stored_at
-        summary = self.tags, footprint or self.footprint, visitor_reads or self.visitor_reads
+        summary = self.tags, tables_read or self.tables_read, visitor_reads or self.visitor_reads
         return Entry(_with_trailer(payload, flags, stored_at, self.fresh_until, *summary))
 
     def fresh_only_until(self, moment: float) -> "Entry":
-        summary = self.tags, self.footprint, self.visitor_reads
+        summary = self.tags, self.tables_read, self.visitor_reads
         return Entry(_with_trailer(self.payload, self.flags, self.stored_at or 0, moment, *summary))
 
     @property
@@ -171,16 +179,18 @@ def _read_tags(listed: bytes) -> Mapping[str, bytes]:
 
 
 @lru_cache(maxsize=1024)
-def _read_summary(fields: bytes, flags: int) -> tuple[Mapping[str, bytes], Footprint | None, bytes]:
+def _read_summary(
+    fields: bytes, flags: int
+) -> tuple[Mapping[str, bytes], TablesRead | None, bytes]:
     """Each section after the tags ends in its own length, so they are read from the back."""
-    footprint = None
+    tables_read = None
     visitor_reads = b""
     if flags & READ_VISITOR:
         fields, visitor_reads = _split_last_section(fields)
     if flags & TRACKED:
         fields, packed = _split_last_section(fields)
-        footprint = unpack(packed)
-    return _read_tags(fields), footprint, visitor_reads
+        tables_read = unpack(packed)
+    return _read_tags(fields), tables_read, visitor_reads
 
 
 def _split_last_section(fields: bytes) -> tuple[bytes, bytes]:
@@ -206,7 +216,7 @@ def _with_trailer(
     stored_at: float,
     fresh_until: float,
     tags: Mapping[str, bytes],
-    footprint: Footprint | None = None,
+    tables_read: TablesRead | None = None,
     visitor_reads: bytes = b"",
 ) -> bytes:
     names = ((tag.encode(), generation) for tag, generation in tags.items())
@@ -214,8 +224,8 @@ def _with_trailer(
     flags &= ~(TRACKED | READ_VISITOR | LAGGING)
     # The lowest version that has these sections, so that the previous release can share it.
     version = 1
-    if footprint:
-        listed += _section(footprint.pack())
+    if tables_read:
+        listed += _section(tables_read.pack())
         flags |= TRACKED
         version = 2
     if visitor_reads:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from django_stampede.core.counts import Result
+from django_stampede.core.counts import CountedResult
 from django_stampede.core.handle import Handle
 from django_stampede.core.loaders import BatchLoader, Loader, ValueLoader
 from django_stampede.core.lookup import Found, Fresh, Missing, Stale, lookup, lookup_many, serve_hit
@@ -43,7 +43,7 @@ async def fetch_batch(
     return {name: values[key] for key, name in by_key.items() if key in values}
 
 
-def result_of(found: Found, is_refreshed: bool) -> Result:
+def result_of(found: Found, is_refreshed: bool) -> CountedResult:
     """For the statistics. A caller who waits for a refresh has gained nothing by the old value."""
     if is_refreshed or isinstance(found, Missing):
         return "miss"

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from django_stampede.core.entry import Entry
-from django_stampede.core.footprint import Footprint
+from django_stampede.core.tables_read import TablesRead
 from django_stampede.exceptions import RebuildFailed
 from django_stampede.runtime.executors import NeedsThread
 from django_stampede.runtime.primitives import Event, Wakeups, clock
@@ -16,7 +16,7 @@ from django_stampede.runtime.primitives import Event, Wakeups, clock
 NEGLIGIBLE = 0.01
 
 
-class Result(NamedTuple):
+class FlightResult(NamedTuple):
     """What a leader got. With neither an entry nor an error, a batch left the key out."""
 
     entry: Entry | None = None
@@ -24,7 +24,7 @@ class Result(NamedTuple):
     started: float = -math.inf  # just before the callback started
     confirmed: float = -math.inf  # just before the read or commit that showed it to be current
     refusal: RebuildFailed | None = None  # for followers who are not handed the error itself
-    footprint: Footprint | None = None  # what the run read, which an error or absence cannot say
+    tables_read: TablesRead | None = None  # what the run read, which an error or absence cannot say
 
 
 class Flight:
@@ -37,7 +37,7 @@ class Flight:
         self.needs_thread = needs_thread
         self.finished = Event()
         self._lifespan, self._joinable = lifespan, joinable
-        self._result: Result | None = None
+        self._result: FlightResult | None = None
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -46,7 +46,7 @@ class Flight:
     def is_joinable(self, now: float) -> bool:
         return self._joinable and self.expires > now
 
-    def finish(self, result: Result | None) -> None:
+    def finish(self, result: FlightResult | None) -> None:
         """With no result the followers go round again, and one of them leads."""
         self._result = result
         self.finished.set()
@@ -59,12 +59,14 @@ class Flight:
         """Whether its callback started after she came, yet shows what was read before."""
         if (result := self._result) is None or result.entry is None:
             return False
-        footprint = result.entry.footprint
+        tables_read = result.entry.tables_read
         return bool(
-            footprint and result.started <= joined_at < result.started + footprint.head_start
+            tables_read and result.started <= joined_at < result.started + tables_read.head_start
         )
 
-    def result_for(self, joined_at: float, is_usable: Callable[[Entry], bool]) -> Result | None:
+    def result_for(
+        self, joined_at: float, is_usable: Callable[[Entry], bool]
+    ) -> FlightResult | None:
         """The result, if it may go to a follower whose call began at that time.
 
         Race: the callback reads a row, a writer changes it and deletes the key, and only then
@@ -105,7 +107,7 @@ class Flights:
                     flights.append(led[key])
         return led, followed
 
-    def finish(self, key: str, flight: Flight, result: Result | None = None) -> None:
+    def finish(self, key: str, flight: Flight, result: FlightResult | None = None) -> None:
         with self._lock:
             flights = self._by_key[key]
             flights.remove(flight)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from django_stampede.core.baseline import Baseline
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.ledger import CLOCK
@@ -25,6 +24,7 @@ from django_stampede.core.store import (
     Verdict,
 )
 from django_stampede.core.tags import basis_of
+from django_stampede.core.versions import VersionsAtStart
 from django_stampede.runtime.executors import BLOCKING, drive
 from django_stampede.runtime.primitives import clock
 from django_stampede.runtime.renewer import RENEWALS_PER_PERIOD, Renewal
@@ -46,7 +46,7 @@ class Lease:
         settings = handle.runtime.settings
         self.handle, self.permit, self._options = handle, permit, options
         self.seen: Mapping[str, Entry | None] = {}
-        self.baseline: Baseline | None = None  # if it came with the claim
+        self.versions: VersionsAtStart | None = None  # if it came with the claim
         self.failures = 0  # the most that any key it won has had in a row
         self._terms = Terms(os.urandom(12).hex(), settings.lease, settings.max_rebuild)
         self._held: dict[str, _Replaced] = {}
@@ -68,7 +68,7 @@ class Lease:
     ) -> dict[str, Claim]:
         """With `since`, a key's answer may be the result of a run that was granted after then.
 
-        One that is expected to win takes the run's baseline in the same round trip.
+        One that is expected to win takes the run's versions in the same round trip.
         """
         self.seen = seen
         try:
@@ -76,13 +76,13 @@ class Lease:
                 self.handle.check(self._keys_needed(), self._options)
                 return await self._claim_unless_failing(obey, since or {}, expects_to_win)
             except Exception as error:
-                self.baseline = None
+                self.versions = None
                 if self.permit:  # it may be only the permits' server that failed
                     self._held = dict.fromkeys(seen, _Replaced(b"", 0.0))
                 await self.release(keep_permit=True)
                 await self.return_permit()
                 self.handle = self.handle.fall_back(error, self._options, seen)
-                return await self._claim_unless_failing(obey, since or {}, with_baseline=False)
+                return await self._claim_unless_failing(obey, since or {}, with_versions=False)
         except BaseException as error:
             if not isinstance(error, Exception | GeneratorExit):  # a closed coroutine cannot await
                 # Race: cancelled after the claim was sent, so it may have got through.
@@ -101,15 +101,17 @@ class Lease:
             yield store.permit_key()
 
     async def _claim_unless_failing(
-        self, obey: Obey, since: Mapping[str, float], with_baseline: bool
+        self, obey: Obey, since: Mapping[str, float], with_versions: bool
     ) -> dict[str, Claim]:
         store = self.handle.store
-        self.baseline = baseline = Baseline(self.handle.runtime, self._options, with_tags=True)
+        self.versions = versions = VersionsAtStart(
+            self.handle.runtime, self._options, with_tags=True
+        )
         claim = partial(self._claim, list(self.seen), obey, since, b"")
-        claims = await store.together(claim, *(baseline.steps if with_baseline else ()))
-        if not (with_baseline and self._held):
-            self.baseline = None
-            await baseline.discard(store)
+        claims = await store.together(claim, *(versions.steps if with_versions else ()))
+        if not (with_versions and self._held):
+            self.versions = None
+            await versions.discard(store)
         blocked = {key: c.basis for key, c in claims.items() if c.verdict is Verdict.BLOCKED}
         if blocked and (tags := self._options.tags):
             # A failure from before a tag was invalidated says nothing about now.
@@ -139,10 +141,10 @@ class Lease:
         else:
             terms = terms._replace(permit=None)
         answers = await store.claim(terms, seen, obey, overrule)
-        if self.baseline:
+        if self.versions:
             # Race: the stamp came first, as the claim had to be sent again. A write in between
             # would not show as a head start, and whoever came after it would be handed this run.
-            self.baseline.drop_stamp()
+            self.versions.drop_stamp()
         claims = dict(zip(keys, answers, strict=True))
         for key, claim in claims.items():
             if claim.verdict is Verdict.WON:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from django_stampede.conf.lifetimes import Lifetime
 from django_stampede.core.capture import Capture
-from django_stampede.core.counts import Kind
+from django_stampede.core.counts import CountedKind
 from django_stampede.core.entry import Entry
 from django_stampede.core.options import UNSET, Options
 from django_stampede.runtime.executors import Callback, Executor, LeftRunning
@@ -63,7 +63,7 @@ class Loader:
     # False where a run on another thread finds its tenant by itself.
     needs_callers_context = True
     # For the statistics: what it builds, and under which name if not the key's.
-    kind: Kind = "values"
+    kind: CountedKind = "values"
     counted_as = ""
 
     def __init__(self, names: Mapping[str, str], options: Options) -> None:

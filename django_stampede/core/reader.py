@@ -39,8 +39,8 @@ async def read_entry(
         await _read_other_tags(handle, [entry], current, source)
         runtime.unnamed_tags.put(key, tuple(tag for tag in entry.tags if tag not in tags))
         entry = entry.checked(current, tags)
-    if not entry.footprint or (
-        runtime.tracker and runtime.tracker.is_current(entry.footprint, clock)
+    if not entry.tables_read or (
+        runtime.tracker and runtime.tracker.is_current(entry.tables_read, clock)
     ):
         return entry
     return (await _judge(handle, [entry], {CLOCK: clock} if tracked else {}, source))[0]
@@ -56,15 +56,15 @@ async def read_entries(
     current = dict(zip(asked, found[len(keys) :], strict=True))
     await _read_other_tags(handle, list(filter(None, entries)), current, source)
     entries = [entry and entry.checked(current, tags) for entry in entries]
-    if not (tracked := [entry for entry in entries if entry and entry.footprint]):
+    if not (tracked := [entry for entry in entries if entry and entry.tables_read]):
         return entries
     judged = iter(await _judge(handle, tracked, current, source))
-    return [next(judged) if entry and entry.footprint else entry for entry in entries]
+    return [next(judged) if entry and entry.tables_read else entry for entry in entries]
 
 
 async def judged(handle: Handle, entry: Entry) -> Entry:
     """For one that came some other way, and has been checked against its tags alone."""
-    return (await _judge(handle, [entry], {}, "primary"))[0] if entry.footprint else entry
+    return (await _judge(handle, [entry], {}, "primary"))[0] if entry.tables_read else entry
 
 
 async def _judge(

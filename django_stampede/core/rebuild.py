@@ -26,13 +26,13 @@ from django_stampede.core.build import (
 )
 from django_stampede.core.capture import note_hit
 from django_stampede.core.entry import MARKED_STALE, Entry
-from django_stampede.core.flights import Flight, Result
-from django_stampede.core.footprint import Footprint, unknown
+from django_stampede.core.flights import Flight, FlightResult
 from django_stampede.core.handle import Handle
 from django_stampede.core.lease import Lease
 from django_stampede.core.loaders import Answer, Declined, Loader
 from django_stampede.core.reader import UNDECODABLE, decode, read_entries, read_entry
 from django_stampede.core.store import Claim, Verdict
+from django_stampede.core.tables_read import TablesRead, unknown
 from django_stampede.core.tags import UNKNOWN
 from django_stampede.exceptions import RebuildFailed, WaitTimeout
 from django_stampede.runtime.primitives import Event, clock
@@ -153,7 +153,7 @@ class _Rebuild:
         return None
 
     async def _build(self, lease: Lease, keys: Sequence[str]) -> None:
-        began, loader, results = clock(), self._loader, dict[str, Result]()
+        began, loader, results = clock(), self._loader, dict[str, FlightResult]()
         if not loader.shares_errors and lease.failures + 1 >= FAILURES_BEFORE_REFUSAL:
             loader = loader.for_last_try()
         # The build takes the flights and the permit along, as it may outlive this caller.
@@ -163,7 +163,7 @@ class _Rebuild:
         for flight in flights.values():
             flight.restart_clock()
 
-        def finish(given: Mapping[str, Result]) -> None:
+        def finish(given: Mapping[str, FlightResult]) -> None:
             results.update(given)
             for key in list(flights):
                 if flight := flights.pop(key, None):
@@ -178,7 +178,7 @@ class _Rebuild:
             if old and self._options.force and not is_declined:
                 await self._remove_unless_replaced(key, old, results[key])
 
-    async def _remove_unless_replaced(self, key: str, old: Entry, result: Result) -> None:
+    async def _remove_unless_replaced(self, key: str, old: Entry, result: FlightResult) -> None:
         # Race: mark_stale() fences a refresh(), yet leaves the value that was to be overwritten.
         try:
             entry = None if result.confirmed > -math.inf else await read_entry(self._handle, key)
@@ -220,7 +220,7 @@ class _Rebuild:
     def _refuse(self, key: str, claim: Claim, sent: float) -> RebuildFailed:
         name = self._loader.names[key]
         if not self._loader.shares_errors:
-            self._finish(key, Result(confirmed=sent, refusal=refusal(name)))
+            self._finish(key, FlightResult(confirmed=sent, refusal=refusal(name)))
             return refusal(name)
         if self._options.tracked:
             self._depend_on_run(unknown(until=time.time() + claim.left))
@@ -244,7 +244,7 @@ class _Rebuild:
             entries = await read_entries(self._handle, keys, self._options.tags)
         for key, entry in zip(keys, entries, strict=True):
             if entry and self._is_usable(key, entry) and self._take(key, entry):
-                self._finish(key, Result(entry, confirmed=sent))
+                self._finish(key, FlightResult(entry, confirmed=sent))
             else:
                 self._missing[key] = entry
 
@@ -252,15 +252,15 @@ class _Rebuild:
         # The store vouches that the run is younger than `since`, and its age says how much.
         started = max(math.nextafter(since, math.inf), sent - claim.left)
         flight, entry = self._led[key], Entry(claim.raw) if claim.raw else None
-        if entry and entry.footprint:
-            started -= entry.footprint.head_start
-        footprint = unknown() if entry is None and self._options.tracked else None
-        self._finish(key, Result(entry, started=started, footprint=footprint))
+        if entry and entry.tables_read:
+            started -= entry.tables_read.head_start
+        tables_read = unknown() if entry is None and self._options.tracked else None
+        self._finish(key, FlightResult(entry, started=started, tables_read=tables_read))
         self._take_result(key, flight)
         if key in self._missing and started <= self._since[key]:
             self._since[key] = clock()  # or she would be handed the same one again
 
-    def _finish(self, key: str, result: Result | None) -> None:
+    def _finish(self, key: str, result: FlightResult | None) -> None:
         self._runtime.flights.finish(key, self._led.pop(key), result)
 
     # Following
@@ -287,20 +287,20 @@ class _Rebuild:
         elif result is None or (result.refusal and not result.error):
             pass
         elif result.error:
-            self._depend_on_run(result.footprint)
+            self._depend_on_run(result.tables_read)
             error, traceback = result.error
             raise error.with_traceback(traceback)
         elif result.entry is None and self._loader.is_batch:
-            self._depend_on_run(result.footprint)
+            self._depend_on_run(result.tables_read)
             del self._missing[key]  # the callback left it out
         elif not (result.entry and self._take(key, result.entry)):
             # Or she would be handed the same one again.
             self._since[key] = clock()
 
-    def _depend_on_run(self, footprint: Footprint | None) -> None:
+    def _depend_on_run(self, tables_read: TablesRead | None) -> None:
         """An entry that shows "not found" must end when the row appears."""
-        if footprint and self._runtime.tracker:
-            self._runtime.tracker.depend_on(footprint)
+        if tables_read and self._runtime.tracker:
+            self._runtime.tracker.depend_on(tables_read)
 
     async def _sidestep_deadlock(self, keys: Sequence[str]) -> bool:
         """Race: a sync caller blocks the very thread that the async rebuilder needs to finish.
@@ -323,7 +323,9 @@ class _Rebuild:
         tracker = self._runtime.tracker
         if not (self._has_written and tracker) or self._options.force:  # it must end the old entry
             return False
-        return not entry or bool(entry.footprint and tracker.has_pending_writes(entry.footprint))
+        return not entry or bool(
+            entry.tables_read and tracker.has_pending_writes(entry.tables_read)
+        )
 
     def _is_usable(self, key: str, entry: Entry) -> bool:
         options = self._options
@@ -336,7 +338,7 @@ class _Rebuild:
 
     def _take(self, key: str, entry: Entry) -> bool:
         name = self._loader.names[key]
-        is_readable = not entry.is_later_format and (self._runtime.tracker or not entry.footprint)
+        is_readable = not entry.is_later_format and (self._runtime.tracker or not entry.tables_read)
         value = decode(self._handle, entry, name) if is_readable else UNDECODABLE
         if value is UNDECODABLE or not self._loader.accepts(value):
             return False

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from django_stampede.core.database import DatabaseUse
 from django_stampede.core.entry import Entry
-from django_stampede.core.footprint import Footprint
 from django_stampede.core.ledger import LedgerStore
+from django_stampede.core.tables_read import TablesRead
 
 
 class LedgerAtStart(Protocol):
@@ -14,19 +14,19 @@ class LedgerAtStart(Protocol):
 
     began: float
 
-    def footprint(
+    def tables_read(
         self, use: DatabaseUse, around: Sequence[DatabaseUse], name: str, inherits: bool
-    ) -> Footprint | None:
+    ) -> TablesRead | None:
         """None if the build read no table. `inherits`: it may show what was read `around` it."""
 
-    def is_private(self, footprint: Footprint) -> bool:
+    def is_private(self, tables_read: TablesRead) -> bool:
         """Whether the build may have seen rows that its caller has not committed."""
 
 
 class Tracker(Protocol):
     """Judges one cache's entries by the ledger."""
 
-    def is_current(self, footprint: Footprint, clock: bytes | None) -> bool:
+    def is_current(self, tables_read: TablesRead, clock: bytes | None) -> bool:
         """True where that is plain with no round trip. `clock` was read during this call."""
 
     async def judge(
@@ -34,16 +34,16 @@ class Tracker(Protocol):
     ) -> list[Entry]:
         """The entries as the ledger leaves them. It is asked only if `clock` has moved."""
 
-    async def has_changed(self, store: LedgerStore, footprint: Footprint) -> bool:
+    async def has_changed(self, store: LedgerStore, tables_read: TablesRead) -> bool:
         """Whether one of its tables was written since, and no lag allows for that."""
 
-    def outdated_by(self, footprint: Footprint) -> tuple[str, ...]:
+    def outdated_by(self, tables_read: TablesRead) -> tuple[str, ...]:
         """The tables that were written since, as far as this process has heard."""
 
-    def has_pending_writes(self, footprint: Footprint | None = None) -> bool:
+    def has_pending_writes(self, tables_read: TablesRead | None = None) -> bool:
         """Whether the caller's open transactions have written its tables, or with None any."""
 
-    def depend_on(self, footprint: Footprint) -> None:
+    def depend_on(self, tables_read: TablesRead) -> None:
         """The caller got such an entry."""
 
     async def record(self, store: LedgerStore, max_lag: float | None) -> LedgerAtStart:

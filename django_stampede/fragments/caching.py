@@ -22,7 +22,7 @@ from django_stampede.core.capture import (
     innermost_build,
     note_hit,
 )
-from django_stampede.core.counts import Result
+from django_stampede.core.counts import CountedResult
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.loaders import MARKER_LIFETIME, Draft, Loader
@@ -200,7 +200,7 @@ def _filled(body: Body, value: object) -> str | None:
         return None
 
 
-def _count(handle: Handle, result: Result, name: str) -> None:
+def _count(handle: Handle, result: CountedResult, name: str) -> None:
     if handle.runtime.counter:
         handle.runtime.counter.count("fragments", result, name)
 

@@ -4,7 +4,7 @@ from django.http import HttpRequest
 
 from django_stampede.backends.aliases import runtime_of
 from django_stampede.conf.pages import site_settings
-from django_stampede.core.counts import Result
+from django_stampede.core.counts import CountedResult
 from django_stampede.core.handle import Runtime
 from django_stampede.core.lookup import Stale
 from django_stampede.pages.flags import COUNTED, DECORATED
@@ -53,7 +53,7 @@ def _count(runtime: Runtime, request: HttpRequest, outcome: Outcome, visit: Visi
         runtime.emit("bypass", request.path, reason=reason)
 
 
-def _result_of(outcome: Outcome) -> tuple[Result, str]:
+def _result_of(outcome: Outcome) -> tuple[CountedResult, str]:
     if outcome.hit:
         return "stale" if type(outcome.hit) is Stale else "hit", ""
     if outcome.kind == "refused":

@@ -138,7 +138,7 @@ class ReplayLoader(_PageLoader):
         target = self._target._replace(capture=innermost_build(), builds=running_builds())
         send: Callable[[], Replayed[int]]
         send = partial(send_replay, self._environ, Replay(target), attrgetter("status_code"))
-        if self._limit and not scheduler.captures:
+        if self._limit and not scheduler.interceptors:
             send = partial(on_own_thread, send, self._limit)
         status, outcome, _error = await executor.call(send)
 

@@ -16,7 +16,7 @@ IDLE_EXIT = 30.0
 
 # For `django_stampede.testing`: while this is not empty, its last function gets each job in place
 # of the pool.
-captures: list[Callable[["Job"], None]] = []
+interceptors: list[Callable[["Job"], None]] = []
 
 
 class Job:
@@ -97,8 +97,8 @@ class Scheduler:
         """Queue the job's work. Returns False if the queue is full or the process is exiting."""
         job.name = name
         job.work = work
-        if captures:
-            captures[-1](job)
+        if interceptors:
+            interceptors[-1](job)
             return True
         with self._changed:
             # A hung callback keeps its thread. Allow another in its place, up to twice WORKERS in

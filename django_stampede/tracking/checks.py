@@ -5,7 +5,7 @@ from django.core.checks import CheckMessage, Error
 
 from django_stampede import conf
 from django_stampede.tracking.listening import tracked_aliases
-from django_stampede.tracking.policy import Policy
+from django_stampede.tracking.policy import TrackPolicy
 
 
 def check_tracking(**kwargs: object) -> list[CheckMessage]:
@@ -22,4 +22,4 @@ def _wrong_labels(alias: str) -> Iterator[str]:
         given = conf.load(conf.TrackSettings, settings.CACHES[alias]["STAMPEDE"]["TRACK"], name)
     except conf.InvalidSettings:
         return  # E001 has them
-    yield from (f"{name}: {problem}" for problem in Policy(given).problems)
+    yield from (f"{name}: {problem}" for problem in TrackPolicy(given).problems)

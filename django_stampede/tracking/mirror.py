@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from django_stampede.core.footprint import Footprint
 from django_stampede.core.ledger import STAMPS_PER_SECOND, LedgerStore, News, Position
+from django_stampede.core.tables_read import TablesRead
 from django_stampede.runtime.primitives import clock
 from django_stampede.tracking.schema import EVERYTHING
 
@@ -16,7 +16,7 @@ MAX_MEMOS = 4096
 READINGS_KEPT = 256
 
 
-class Snapshot(NamedTuple):
+class LedgerSnapshot(NamedTuple):
     """Every write up to one position. While the clock stands, no watched table has a later one."""
 
     position: Position
@@ -25,33 +25,35 @@ class Snapshot(NamedTuple):
     watched: frozenset[str]
     newest: dict[bytes, int]  # a memo: the last write to each list of tables, all of them watched
 
-    def changed(self, footprint: Footprint) -> frozenset[str]:
-        as_of, written = footprint.as_of, self.written
-        if footprint.epoch != self.position.epoch or written.get(EVERYTHING, 0) > as_of:
-            return footprint.tables
-        if self.newest_write(footprint) <= as_of:
+    def changed(self, tables_read: TablesRead) -> frozenset[str]:
+        as_of, written = tables_read.as_of, self.written
+        if tables_read.epoch != self.position.epoch or written.get(EVERYTHING, 0) > as_of:
+            return tables_read.tables
+        if self.newest_write(tables_read) <= as_of:
             return frozenset()
-        return frozenset(table for table in footprint.tables if written.get(table, 0) > as_of)
+        return frozenset(table for table in tables_read.tables if written.get(table, 0) > as_of)
 
     def last_write(self, tables: Collection[str]) -> int:
         return max(self.written.get(table, 0) for table in (EVERYTHING, *tables))
 
-    def newest_write(self, footprint: Footprint) -> int:
-        if (stamp := self.newest.get(footprint.listed)) is None:
-            stamp = self.last_write(footprint.tables)
-            if footprint.tables <= self.watched:
+    def newest_write(self, tables_read: TablesRead) -> int:
+        if (stamp := self.newest.get(tables_read.listed)) is None:
+            stamp = self.last_write(tables_read.tables)
+            if tables_read.tables <= self.watched:
                 if len(self.newest) >= MAX_MEMOS:
                     self.newest.clear()
-                self.newest[footprint.listed] = stamp
+                self.newest[tables_read.listed] = stamp
         return stamp
 
-    def after(self, news: News, watched: frozenset[str]) -> "Snapshot":
+    def after(self, news: News, watched: frozenset[str]) -> "LedgerSnapshot":
         if news.position.epoch != self.position.epoch:
-            return Snapshot(news.position, news.clock, news.written, watched, {})
+            return LedgerSnapshot(news.position, news.clock, news.written, watched, {})
         watched = self.watched if watched <= self.watched else self.watched | watched
         if not news.written:
-            return Snapshot(news.position, news.clock, self.written, watched, self.newest)
-        return Snapshot(news.position, news.clock, {**self.written, **news.written}, watched, {})
+            return LedgerSnapshot(news.position, news.clock, self.written, watched, self.newest)
+        return LedgerSnapshot(
+            news.position, news.clock, {**self.written, **news.written}, watched, {}
+        )
 
 
 class Reading(NamedTuple):
@@ -65,13 +67,13 @@ class Mirror:
     """Keeps the latest snapshot, and asks the ledger only for what is new."""
 
     def __init__(self) -> None:
-        self.snapshot = Snapshot(Position(), b"", {}, frozenset(), {})
+        self.snapshot = LedgerSnapshot(Position(), b"", {}, frozenset(), {})
         self._readings: deque[Reading] = deque(maxlen=READINGS_KEPT)
         self._lock = threading.Lock()
 
     async def sync(
         self, store: LedgerStore, written: Collection[str] = (), watch: Collection[str] = ()
-    ) -> tuple[Snapshot, Reading]:
+    ) -> tuple[LedgerSnapshot, Reading]:
         known, watched = self.snapshot, frozenset((EVERYTHING, *watch))
         news = await store.sync_ledger(known.position, written, watched)
         snapshot, reading = known.after(news, watched), Reading(news.position, clock())

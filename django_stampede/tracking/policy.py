@@ -26,7 +26,7 @@ class _Target(NamedTuple):
     column: str | None = None
 
 
-class Policy:
+class TrackPolicy:
     """Which writes count for one cache, and how soon."""
 
     def __init__(self, given: conf.TrackSettings) -> None:

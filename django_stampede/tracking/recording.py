@@ -1,4 +1,4 @@
-"""From what a build read to its entry's footprint."""
+"""From what a build read to its entry's tables_read."""
 
 import logging
 import math
@@ -6,12 +6,11 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from django_stampede.core import footprint
 from django_stampede.core.database import DatabaseUse, Write
-from django_stampede.core.footprint import Footprint
+from django_stampede.core.tables_read import TablesRead, listing, tables_in
 from django_stampede.runtime.primitives import BoundedDict, clock
-from django_stampede.tracking.mirror import Mirror, Reading, Snapshot
-from django_stampede.tracking.policy import Policy, labels_to_ignore
+from django_stampede.tracking.mirror import LedgerSnapshot, Mirror, Reading
+from django_stampede.tracking.policy import TrackPolicy, labels_to_ignore
 from django_stampede.tracking.schema import EVERYTHING
 from django_stampede.tracking.transactions import pending_writes
 
@@ -27,7 +26,7 @@ class _Input(NamedTuple):
     moment: float  # on the deadline clock, and without a replica's lag, which the site allows
 
 
-def touches(policy: Policy, writes: Collection[Write], tables: Collection[str]) -> bool:
+def touches(policy: TrackPolicy, writes: Collection[Write], tables: Collection[str]) -> bool:
     changed = policy.changed_by(writes) if writes and tables else set()
     return EVERYTHING in changed or not changed.isdisjoint(tables)
 
@@ -47,10 +46,10 @@ class Recorded:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: TrackPolicy,
         mirror: Mirror,
         cache: object,
-        snapshot: Snapshot,
+        snapshot: LedgerSnapshot,
         start: Reading,
         max_lag: float | None,
     ) -> None:
@@ -59,13 +58,13 @@ class Recorded:
         self.began = clock()
         self._pending = pending_writes()
 
-    def footprint(
+    def tables_read(
         self, use: DatabaseUse, around: Sequence[DatabaseUse], name: str, inherits: bool
-    ) -> Footprint | None:
+    ) -> TablesRead | None:
         reads = _with_inherited(use, around) if inherits else use
         policy = self._policy
         named = [tables for _, tables in reads.queries.copy()]
-        named += (footprint.tables_in(part.listed) for part in reads.parts.copy())
+        named += (tables_in(part.listed) for part in reads.parts.copy())
         if not (tables := policy.tracked(frozenset().union(*named))):
             return None
         self._pending |= reads.uncommitted | pending_writes()
@@ -74,7 +73,7 @@ class Recorded:
         inputs += self._missed_writes(use, around, tables)
         self._advise(use, name, tables)
         ages = reads.parts.copy().values()
-        return Footprint(
+        return TablesRead(
             epoch,
             as_of=min(each.stamp for each in inputs),
             read_at=min(each.unix_time for each in inputs),
@@ -83,11 +82,11 @@ class Recorded:
             deadline=min((age.deadline for age in ages), default=math.inf),
             head_start=began - min(each.moment for each in inputs),
             is_output=inherits,
-            listed=footprint.listing(tables),
+            listed=listing(tables),
         )
 
-    def is_private(self, footprint: Footprint) -> bool:
-        return touches(self._policy, self._pending, footprint.tables)
+    def is_private(self, tables_read: TablesRead) -> bool:
+        return touches(self._policy, self._pending, tables_read.tables)
 
     def _missed_writes(
         self, use: DatabaseUse, around: Sequence[DatabaseUse], tables: set[str]
@@ -107,7 +106,7 @@ class Recorded:
                         yield _Input(stamp, visible + to_unix, at)
             for part, age in reads.parts.copy().items():
                 is_input = reads is use or not part.is_output
-                if not (is_input and (shown := tables & footprint.tables_in(part.listed))):
+                if not (is_input and (shown := tables & tables_in(part.listed))):
                     continue
                 if part.cache is self._cache:
                     stamp = age.position.stamp if age.position.epoch == epoch else -1

@@ -12,13 +12,13 @@ from django_stampede import conf
 from django_stampede.core.capture import current_capture
 from django_stampede.core.database import Age, Part, Write
 from django_stampede.core.entry import Entry
-from django_stampede.core.footprint import Footprint
 from django_stampede.core.handle import Runtime
 from django_stampede.core.ledger import LedgerStore, Position
+from django_stampede.core.tables_read import TablesRead
 from django_stampede.runtime.executors import drive
 from django_stampede.tracking.backlog import UnsentTables
-from django_stampede.tracking.mirror import Mirror, Reading, Snapshot
-from django_stampede.tracking.policy import Policy
+from django_stampede.tracking.mirror import LedgerSnapshot, Mirror, Reading
+from django_stampede.tracking.policy import TrackPolicy
 from django_stampede.tracking.recording import Recorded, touches
 from django_stampede.tracking.schema import EVERYTHING
 from django_stampede.tracking.transactions import pending_writes, writing
@@ -45,8 +45,8 @@ class TableTracker:
         self._backlog = UnsentTables(lambda: drive(self._sync(store)))
 
     @cached_property
-    def policy(self) -> Policy:
-        return Policy(self._given)  # late, as a cache can be used before the models are loaded
+    def policy(self) -> TrackPolicy:
+        return TrackPolicy(self._given)  # late, as a cache can be used before the models are loaded
 
     # Writing
 
@@ -70,7 +70,7 @@ class TableTracker:
 
     async def _sync(
         self, store: LedgerStore, written: Collection[str] = (), watch: Collection[str] = ()
-    ) -> tuple[Snapshot, Reading]:
+    ) -> tuple[LedgerSnapshot, Reading]:
         if store is self._fallback:
             return await self._fallback_mirror.sync(store, written, watch)
         with self._backlog.sending() as unsent:
@@ -78,26 +78,26 @@ class TableTracker:
 
     # Judging
 
-    def is_current(self, footprint: Footprint, clock: bytes | None) -> bool:
+    def is_current(self, tables_read: TablesRead, clock: bytes | None) -> bool:
         known = self._mirror.snapshot
         return (
             clock == known.clock
-            and known.newest.get(footprint.listed, math.inf) <= footprint.as_of
-            and footprint.epoch == known.position.epoch
-            and footprint.refresh_at == math.inf
+            and known.newest.get(tables_read.listed, math.inf) <= tables_read.as_of
+            and tables_read.epoch == known.position.epoch
+            and tables_read.refresh_at == math.inf
             and not (self._backlog.tables or writing.get())
         )
 
     async def judge(
         self, store: LedgerStore, entries: Sequence[Entry], clock: bytes | None
     ) -> list[Entry]:
-        footprints = [entry.footprint for entry in entries if entry.footprint]
-        await self._catch_up(store, frozenset().union(*(f.tables for f in footprints)), clock)
+        all_tables_read = [entry.tables_read for entry in entries if entry.tables_read]
+        await self._catch_up(store, frozenset().union(*(f.tables for f in all_tables_read)), clock)
         return [self._judged(entry) for entry in entries]
 
-    async def has_changed(self, store: LedgerStore, footprint: Footprint) -> bool:
-        await self._catch_up(store, footprint.tables, None)
-        return self._limits(footprint, self._changed(footprint)[1])[1] <= time.time()
+    async def has_changed(self, store: LedgerStore, tables_read: TablesRead) -> bool:
+        await self._catch_up(store, tables_read.tables, None)
+        return self._limits(tables_read, self._changed(tables_read)[1])[1] <= time.time()
 
     async def _catch_up(
         self, store: LedgerStore, tables: frozenset[str], clock: bytes | None
@@ -108,62 +108,64 @@ class TableTracker:
             await self._sync(store, watch=tables)
 
     def _judged(self, entry: Entry) -> Entry:
-        if (footprint := entry.footprint) is None:
+        if (tables_read := entry.tables_read) is None:
             return entry
-        if self.has_pending_writes(footprint):
+        if self.has_pending_writes(tables_read):
             return entry.marked(invalid=True)
-        refresh_at, deadline = self._limits(footprint, self._changed(footprint)[1])
+        refresh_at, deadline = self._limits(tables_read, self._changed(tables_read)[1])
         if (now := time.time()) < refresh_at:
             return entry
         return entry.marked(invalid=now >= deadline)
 
-    def _changed(self, footprint: Footprint) -> tuple[Position, frozenset[str]]:
+    def _changed(self, tables_read: TablesRead) -> tuple[Position, frozenset[str]]:
         """The tables that were written between the entry's fence and that position."""
         # Race: the backlog is sent and emptied. So look at it before the snapshot.
         unsent, snapshot = self._backlog.tables, self._mirror.snapshot
-        if footprint.epoch == (own := self._fallback_mirror.snapshot).position.epoch:
-            return own.position, own.changed(footprint)
-        changed = snapshot.changed(footprint)
+        if tables_read.epoch == (own := self._fallback_mirror.snapshot).position.epoch:
+            return own.position, own.changed(tables_read)
+        changed = snapshot.changed(tables_read)
         if unsent:
-            changed |= footprint.tables if EVERYTHING in unsent else footprint.tables & {*unsent}
+            changed |= (
+                tables_read.tables if EVERYTHING in unsent else tables_read.tables & {*unsent}
+            )
         return snapshot.position, changed
 
-    def _limits(self, footprint: Footprint, changed: Collection[str]) -> tuple[float, float]:
+    def _limits(self, tables_read: TablesRead, changed: Collection[str]) -> tuple[float, float]:
         """From when the entry is to be refreshed, and from when it may not be served."""
         if not changed:
-            return footprint.refresh_at, footprint.deadline
-        if (lag := footprint.max_lag) < 0:
+            return tables_read.refresh_at, tables_read.deadline
+        if (lag := tables_read.max_lag) < 0:
             lag = min(map(self.policy.max_lag, changed))
-        since = footprint.read_at if lag else -math.inf  # whatever its writer's clock said
-        return min(footprint.refresh_at, since + lag / 2), min(footprint.deadline, since + lag)
+        since = tables_read.read_at if lag else -math.inf  # whatever its writer's clock said
+        return min(tables_read.refresh_at, since + lag / 2), min(tables_read.deadline, since + lag)
 
-    def outdated_by(self, footprint: Footprint) -> tuple[str, ...]:
-        return tuple(sorted(self._changed(footprint)[1]))
+    def outdated_by(self, tables_read: TablesRead) -> tuple[str, ...]:
+        return tuple(sorted(self._changed(tables_read)[1]))
 
-    def has_pending_writes(self, footprint: Footprint | None = None) -> bool:
+    def has_pending_writes(self, tables_read: TablesRead | None = None) -> bool:
         if not writing.get():
             return False
-        if footprint is None:
+        if tables_read is None:
             return bool(self.policy.changed_by(pending_writes()))
-        return touches(self.policy, pending_writes(), footprint.tables)
+        return touches(self.policy, pending_writes(), tables_read.tables)
 
     # Building
 
-    def depend_on(self, footprint: Footprint) -> None:
+    def depend_on(self, tables_read: TablesRead) -> None:
         capture = current_capture()
         if capture is None:
             return
-        (position, changed), now = self._changed(footprint), time.time()
-        refresh_at, deadline = self._limits(footprint, changed)
-        own = Position(footprint.epoch, footprint.as_of)
+        (position, changed), now = self._changed(tables_read), time.time()
+        refresh_at, deadline = self._limits(tables_read, changed)
+        own = Position(tables_read.epoch, tables_read.as_of)
         if changed and now >= deadline:  # it was overtaken, and so is what is built from it
-            age = Age(own, footprint.read_at, footprint.refresh_at, footprint.deadline)
+            age = Age(own, tables_read.read_at, tables_read.refresh_at, tables_read.deadline)
         else:
             # It is as good as one built now. With its own fence, a page would be outdated by
             # every write to the page's other tables since this part was built.
             latest = max(position, own) if position.epoch == own.epoch else position
             age = Age(latest, now, refresh_at, deadline)
-        capture.database.add_part(Part(self, footprint.listed, footprint.is_output), age)
+        capture.database.add_part(Part(self, tables_read.listed, tables_read.is_output), age)
 
     async def record(self, store: LedgerStore, max_lag: float | None) -> Recorded:
         # Race: a write commits while the callback runs, or between its query and its commit.

@@ -41,14 +41,14 @@ def commands_sent(cache):
 
 def remove_the_fence():
     """Take each entry's stamp after its callback, as a tracker without a fence would."""
-    fenced = Recorded.footprint
+    fenced = Recorded.tables_read
 
     def unfenced(self, *args, **kwargs):
-        footprint, tracker = fenced(self, *args, **kwargs), self._cache
+        tables_read, tracker = fenced(self, *args, **kwargs), self._cache
         now = drive(tracker._sync(tracker._store))[1].position.stamp
-        return footprint and footprint._replace(as_of=now)
+        return tables_read and tables_read._replace(as_of=now)
 
-    Recorded.footprint = unfenced
+    Recorded.tables_read = unfenced
 
 
 def as_request(function):

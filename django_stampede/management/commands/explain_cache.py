@@ -12,7 +12,7 @@ from django_stampede.ops.explain.sandbox import BadUser, login_of, user_named
 from django_stampede.ops.explain.summary import Summary, page_data
 from django_stampede.ops.explain.text import page_line, summary_lines
 from django_stampede.ops.warm.pages import check_host
-from django_stampede.ops.warm.report import Result, printable
+from django_stampede.ops.warm.report import WarmResult, printable
 from django_stampede.ops.warm.sources import UrlSources, add_url_arguments, read_url_sources
 from django_stampede.ops.warm.urls import BadSource, Url
 
@@ -60,9 +60,9 @@ class Command(BaseCommand):
     ) -> Iterator[Explanation]:
         seen: set[Url] = set()
         for url in sources.urls:
-            if isinstance(url, Result) and url.outcome == "warning":
+            if isinstance(url, WarmResult) and url.outcome == "warning":
                 write(self.stderr, printable(f"Warning: {url.target}: {url.reason}"))
-            elif isinstance(url, Result):
+            elif isinstance(url, WarmResult):
                 yield Explanation(url.target, error=url.reason)
             else:
                 for language in sources.languages or [url.language]:

@@ -21,8 +21,8 @@ from django_stampede.management.output import write
 from django_stampede.ops.warm.keys import key_tasks
 from django_stampede.ops.warm.pages import page_tasks
 from django_stampede.ops.warm.registry import Warmer, discover
-from django_stampede.ops.warm.report import Result, WarmReport, printable
-from django_stampede.ops.warm.runner import Run, Task, run_tasks
+from django_stampede.ops.warm.report import WarmReport, WarmResult, printable
+from django_stampede.ops.warm.runner import Task, WarmRun, run_tasks
 from django_stampede.ops.warm.sources import add_url_arguments, read_url_sources
 from django_stampede.ops.warm.urls import BadSource
 
@@ -73,7 +73,7 @@ class Command(BaseCommand):
             raise CommandError(f"{failed} failed.", returncode=1)
 
     def _run(
-        self, tasks: Iterable[Task | Result], run: Run, verbosity: int, as_json: bool
+        self, tasks: Iterable[Task | WarmResult], run: WarmRun, verbosity: int, as_json: bool
     ) -> WarmReport:
         """Run the tasks, and show their progress as far as `verbosity` asks for it."""
         if as_json:
@@ -83,7 +83,7 @@ class Command(BaseCommand):
         hidden = not (verbosity and self.stderr.isatty())
         with tqdm(file=terminal, disable=hidden, leave=False, unit=" entries") as progress:
 
-            def record(result: Result) -> None:
+            def record(result: WarmResult) -> None:
                 report.add(result)
                 progress.update()
                 if result.outcome == "warning":
@@ -124,7 +124,7 @@ class Command(BaseCommand):
             write(self.stdout, _NO_WARMERS)
 
 
-def _parse_run(options: Mapping[str, Any]) -> Run:
+def _parse_run(options: Mapping[str, Any]) -> WarmRun:
     jitter = options["jitter"]
     rate = options["rate"]
     try:
@@ -135,7 +135,7 @@ def _parse_run(options: Mapping[str, Any]) -> Run:
         raise CommandError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}.")
     if rate is not None and not 0 < rate < math.inf:
         raise CommandError("--rate must be above 0.")
-    return Run(
+    return WarmRun(
         force=options["force"],
         dry_run=options["dry_run"],
         jitter=UNSET if jitter is None else jitter,
@@ -145,8 +145,8 @@ def _parse_run(options: Mapping[str, Any]) -> Run:
 
 
 def _tasks(
-    options: Mapping[str, Any], warmers: Mapping[str, Warmer], run: Run
-) -> Iterator[Task | Result]:
+    options: Mapping[str, Any], warmers: Mapping[str, Warmer], run: WarmRun
+) -> Iterator[Task | WarmResult]:
     for name in options["names"]:
         if name not in warmers:
             known = f"The warmers are: {', '.join(warmers)}." if warmers else _NO_WARMERS

@@ -10,7 +10,7 @@ from django_stampede.ops.explain.dry_run import DryPage
 from django_stampede.ops.explain.explanation import Cause, Edit
 from django_stampede.ops.explain.places import Place, PlaceKind, place_of_view
 from django_stampede.ops.explain.trace import RefusedFragment, Trace
-from django_stampede.tracking.policy import Policy, labels_to_ignore
+from django_stampede.tracking.policy import TrackPolicy, labels_to_ignore
 from django_stampede.tracking.tracker import TableTracker
 from django_stampede.visitor.inputs import USER
 from django_stampede.visitor.reasons import REASONS, Finding, findings_in
@@ -87,7 +87,9 @@ def causes_of_writes(page: DryPage | None, trace: Trace) -> Iterator[Cause]:
     """Also the middleware's, and those for a page that is not cached, as another may read them."""
     runtime = page.visit.handle.runtime if page else runtime_of(site_settings().cache)
     tracker = runtime.tracker if runtime else None
-    policy = tracker.policy if isinstance(tracker, TableTracker) else Policy(conf.TrackSettings())
+    policy = (
+        tracker.policy if isinstance(tracker, TableTracker) else TrackPolicy(conf.TrackSettings())
+    )
     places: dict[tuple[str, str], list[Place | None]] = {}
     for query in trace.queries:
         for write in query.writes:

@@ -8,7 +8,7 @@ from django.core.cache import caches
 from django.http import HttpRequest
 
 from django_stampede.core.capture import Capture, capturing
-from django_stampede.core.footprint import tables_in
+from django_stampede.core.tables_read import tables_in
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import Block, Holes

@@ -7,7 +7,7 @@ from itertools import dropwhile
 
 from django.utils import timezone
 
-from django_stampede.core.counts import Kind
+from django_stampede.core.counts import CountedKind
 from django_stampede.ops.stats.summary import Counts, StatsSummary
 
 BAR_WIDTH = 30
@@ -17,7 +17,7 @@ def _numbers(counts: Counts) -> dict[str, object]:
     return {**asdict(counts), "hit_rate": counts.hit_rate}
 
 
-def _by_kind(by_kind: Mapping[Kind, Counts]) -> dict[str, object]:
+def _by_kind(by_kind: Mapping[CountedKind, Counts]) -> dict[str, object]:
     return {kind: _numbers(counts) for kind, counts in by_kind.items()}
 
 

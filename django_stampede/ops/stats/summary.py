@@ -11,11 +11,11 @@ from django.conf import settings
 from django.core.cache import DEFAULT_CACHE_ALIAS
 
 from django_stampede.backends.aliases import runtime_of
-from django_stampede.core.counts import HOUR, HOURS_KEPT, SEPARATOR, Kind, Series, Sheet
+from django_stampede.core.counts import HOUR, HOURS_KEPT, SEPARATOR, CountedKind, Series, Sheet
 from django_stampede.runtime.executors import drive
 from django_stampede.stores.redis.errors import ERRORS
 
-KINDS: tuple[Kind, ...] = "pages", "fragments", "values"
+KINDS: tuple[CountedKind, ...] = "pages", "fragments", "values"
 _SERIES: tuple[Series, ...] = "totals", "views", "served", "builds", "microseconds", "tables"
 Sheets = Mapping[Sheet, Mapping[str, int]]
 
@@ -53,7 +53,7 @@ class Period:
 
     start: datetime
     counts: Counts
-    by_kind: Mapping[Kind, Counts]
+    by_kind: Mapping[CountedKind, Counts]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class StatsSummary:
     alias: str
     since: datetime
     counts: Counts
-    by_kind: Mapping[Kind, Counts]
+    by_kind: Mapping[CountedKind, Counts]
     seconds_saved: float  # an estimate
     step_minutes: int
     timeline: list[Period]  # the oldest first, with no gaps

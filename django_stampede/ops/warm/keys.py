@@ -15,8 +15,8 @@ from django_stampede.core.lookup import Fresh, lookup
 from django_stampede.core.options import UNSET, Options, make_options
 from django_stampede.core.rebuild import rebuild
 from django_stampede.ops.warm.registry import Warmer
-from django_stampede.ops.warm.report import Result
-from django_stampede.ops.warm.runner import Run, Task
+from django_stampede.ops.warm.report import WarmResult
+from django_stampede.ops.warm.runner import Task, WarmRun
 from django_stampede.pages.visit import warming_jitter
 from django_stampede.runtime.context import WorkerExecutor
 from django_stampede.runtime.executors import Callback, Executor, LeftRunning, drive
@@ -53,12 +53,12 @@ def _items(warmer: Warmer) -> Iterator[tuple[Any, DatabaseUse]]:
         yield item, so_far
 
 
-def key_tasks(warmer: Warmer, run: Run) -> Iterator[Task | Result]:
+def key_tasks(warmer: Warmer, run: WarmRun) -> Iterator[Task | WarmResult]:
     label = f"warmer {warmer.name}"
     try:
         backend = get_cache_unless_dummy(warmer.cache)
         if backend is None:
-            yield Result(label, "skipped", "its cache is a DummyCache")
+            yield WarmResult(label, "skipped", "its cache is a DummyCache")
             return
         handle = backend.handle()
         handle = handle.on(WorkerExecutor(None, handle.runtime.settings.max_rebuild))
@@ -69,34 +69,34 @@ def key_tasks(warmer: Warmer, run: Run) -> Iterator[Task | Result]:
             if isinstance(item, tuple | list) and len(item) == 2 and callable(item[1]):
                 yield partial(_warm, handle, warmer, run, listed, *item)
             else:
-                yield Result(label, "failed", f"it gave {item!r:.80}, not (key, callback)")
+                yield WarmResult(label, "failed", f"it gave {item!r:.80}, not (key, callback)")
     except Exception as error:
-        yield Result.of_error(label, error)
+        yield WarmResult.of_error(label, error)
 
 
 def _warm(
-    handle: Handle, warmer: Warmer, run: Run, listed: DatabaseUse, name: str, callback: Callback
-) -> Result:
+    handle: Handle, warmer: Warmer, run: WarmRun, listed: DatabaseUse, name: str, callback: Callback
+) -> WarmResult:
     began = clock()
     try:
         key, options = handle.make_key(name, None, None), _options(handle, warmer, run, name)
         found = drive(lookup(handle, key, name, options, "primary"))
         if isinstance(found, Fresh) and not run.force:
-            return Result(str(name), "skipped")
+            return WarmResult(str(name), "skipped")
         if run.dry_run:
-            return Result(str(name), "due")
+            return WarmResult(str(name), "due")
         run.throttle()
         began, loader = clock(), _WarmerLoader(key, name, options, callback, listed)
         _, entry, how, _ = drive(rebuild(handle, loader, {key: found.entry}))[key]
     except Exception as error:
-        return Result.of_error(str(name), error, clock() - began)
+        return WarmResult.of_error(str(name), error, clock() - began)
     if entry and how == "stored":
-        return Result(str(name), "warmed", "", clock() - began, entry.fresh_until)
+        return WarmResult(str(name), "warmed", "", clock() - began, entry.fresh_until)
     reason = "it was invalidated meanwhile, or its ttl is 0" if how == "built" else ""
-    return Result(str(name), "skipped", reason)
+    return WarmResult(str(name), "skipped", reason)
 
 
-def _options(handle: Handle, warmer: Warmer, run: Run, name: str) -> Options:
+def _options(handle: Handle, warmer: Warmer, run: WarmRun, name: str) -> Options:
     settings, jitter = handle.runtime.settings, warming_jitter(run.jitter, warmer.jitter)
     tags = warmer.tags(name) if callable(warmer.tags) else warmer.tags
     wait = settings.max_rebuild + settings.lease

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from django_stampede.ops.warm.report import Result
+from django_stampede.ops.warm.report import WarmResult
 from django_stampede.ops.warm.urls import BadSource, Url, parse_url
 
 MAX_LIST_SIZE = 50 * 1024 * 1024
@@ -33,7 +33,7 @@ class _UrlColumn(NamedTuple):
     first_line: int  # the number of the first line below any heading
 
 
-def urls_in_file(path: str, base: Url | None) -> Iterator[Url | Result]:
+def urls_in_file(path: str, base: Url | None) -> Iterator[Url | WarmResult]:
     """The URLs in a file, or in standard input for "-". A bad line gives a failed result.
 
     A file that cannot be used at all raises `BadSource` at once, before anything is warmed.
@@ -75,16 +75,16 @@ def _read(path: str, name: str) -> str:
 
 def _parse_lines(
     lines: Iterable[NumberedLine], name: str, base: Url | None
-) -> Iterator[Url | Result]:
+) -> Iterator[Url | WarmResult]:
     is_empty = True
     for line in lines:
         is_empty = False
         try:
             yield parse_url(line.text, base)
         except BadSource as problem:
-            yield Result(f"{name}, line {line.number}", "failed", str(problem))
+            yield WarmResult(f"{name}, line {line.number}", "failed", str(problem))
     if is_empty:
-        yield Result(name, "warning", "it lists no URLs")
+        yield WarmResult(name, "warning", "it lists no URLs")
 
 
 def _find_column(sample: list[NumberedLine], name: str) -> _UrlColumn | None:

@@ -9,8 +9,8 @@ from django.http import HttpRequest, HttpResponseBase
 
 from django_stampede.core.handle import Handle
 from django_stampede.ops.warm.clients import browsers
-from django_stampede.ops.warm.report import Result
-from django_stampede.ops.warm.runner import Run, Task
+from django_stampede.ops.warm.report import WarmResult
+from django_stampede.ops.warm.runner import Task, WarmRun
 from django_stampede.ops.warm.urls import BadSource, Url
 from django_stampede.pages.keys import Address, url_tag
 from django_stampede.pages.outcome import Outcome
@@ -42,15 +42,18 @@ class _Outdater:
 
 
 def page_tasks(
-    urls: Iterable[Url | Result], languages: Sequence[str], headers: Mapping[str, str], run: Run
-) -> Iterator[Task | Result]:
+    urls: Iterable[Url | WarmResult],
+    languages: Sequence[str],
+    headers: Mapping[str, str],
+    run: WarmRun,
+) -> Iterator[Task | WarmResult]:
     seen = set()
     outdater = None
     if run.force:
         urls = list(urls)
         outdater = _Outdater(url for url in urls if isinstance(url, Url))
     for url in urls:
-        if isinstance(url, Result):
+        if isinstance(url, WarmResult):
             yield url
             continue
         for language in languages or [url.language]:
@@ -75,17 +78,17 @@ def describe(response: HttpResponseBase) -> str:
 
 
 def _warm(
-    url: Url, language: str, headers: Mapping[str, str], outdater: _Outdater | None, run: Run
-) -> Result:
+    url: Url, language: str, headers: Mapping[str, str], outdater: _Outdater | None, run: WarmRun
+) -> WarmResult:
     name = f"{url} [{language}]" if language else str(url)
     try:
         check_host(url)
     except BadSource as problem:
-        return Result(name, "skipped" if url.is_counted else "failed", str(problem))
+        return WarmResult(name, "skipped" if url.is_counted else "failed", str(problem))
     if run.dry_run:
-        return Result(name, "due")
+        return WarmResult(name, "due")
 
-    def send(meta: Mapping[str, str], replay: Replay) -> tuple[Result, Outcome | None]:
+    def send(meta: Mapping[str, str], replay: Replay) -> tuple[WarmResult, Outcome | None]:
         run.throttle()
         result, outcome = _send(name, url.environ(language, meta), replay, url.is_counted)
         # A first render may only have made thumbnails.
@@ -107,24 +110,24 @@ def _warm(
 
 def _send(
     name: str, environ: Mapping[str, object], replay: Replay, may_be_gone: bool
-) -> tuple[Result, Outcome | None]:
+) -> tuple[WarmResult, Outcome | None]:
     began = clock()
     try:
         response, outcome, view_error = send_replay(environ, replay, lambda response: response)
     except Exception as error:
-        return Result.of_error(name, error), None
+        return WarmResult.of_error(name, error), None
     seconds = clock() - began
     if view_error:
-        result = Result.of_error(name, view_error, seconds)
+        result = WarmResult.of_error(name, view_error, seconds)
     elif response.status_code >= 300:
         is_gone = may_be_gone and response.status_code < 500
-        result = Result(name, "skipped" if is_gone else "failed", describe(response), seconds)
+        result = WarmResult(name, "skipped" if is_gone else "failed", describe(response), seconds)
     elif outcome is None:
-        result = Result(name, "skipped", _NOT_CACHED)
+        result = WarmResult(name, "skipped", _NOT_CACHED)
     elif outcome.kind == "rendered" and outcome.entry:
-        result = Result(name, "warmed", "", seconds, outcome.entry.fresh_until)
+        result = WarmResult(name, "warmed", "", seconds, outcome.entry.fresh_until)
     elif outcome.kind in ("rendered", "bypass"):
-        result = Result(name, "skipped", f"not cacheable ({outcome.reason})")
+        result = WarmResult(name, "skipped", f"not cacheable ({outcome.reason})")
     else:
-        result = Result(name, "skipped")
+        result = WarmResult(name, "skipped")
     return result, outcome

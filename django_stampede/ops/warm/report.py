@@ -16,7 +16,7 @@ HISTOGRAM_ROWS = 10
 HISTOGRAM_WIDTH = 40
 
 
-class Result(NamedTuple):
+class WarmResult(NamedTuple):
     """What became of one key or page.
 
     The outcome "due" comes from a dry run, and means that a real run would warm the target. A
@@ -31,7 +31,7 @@ class Result(NamedTuple):
     error: BaseException | None = None
 
     @classmethod
-    def of_error(cls, target: str, error: BaseException, seconds: float = 0.0) -> "Result":
+    def of_error(cls, target: str, error: BaseException, seconds: float = 0.0) -> "WarmResult":
         return cls(target, "failed", f"{type(error).__name__}: {error}", seconds, error=error)
 
 
@@ -56,7 +56,7 @@ class WarmReport:
         }
         self._stale_at: Counter[int] = Counter()  # how many entries go stale in each second
 
-    def add(self, result: Result) -> None:
+    def add(self, result: WarmResult) -> None:
         self.counts[result.outcome] += 1
         if result.reason and len(self._reasons[result.outcome]) < MAX_LISTED:
             self._reasons[result.outcome].append((result.target, result.reason))

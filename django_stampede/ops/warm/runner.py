@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from django_stampede.backends.base import abandon_leases
 from django_stampede.core.counter import is_traffic
 from django_stampede.core.options import UNSET, JitterArg
-from django_stampede.ops.warm.report import Result
+from django_stampede.ops.warm.report import WarmResult
 from django_stampede.runtime.context import shared_transactions
 from django_stampede.runtime.primitives import Event, clock, start_thread
 
-Task = Callable[[], Result]
+Task = Callable[[], WarmResult]
 # How many seconds a running callback gets to finish after Ctrl-C.
 INTERRUPT_GRACE = 0.5
 # The main thread waits in slices of this many seconds, so that it notices Ctrl-C.
@@ -25,7 +25,7 @@ class Stopped(BaseException):
 
 
 @dataclass
-class Run:
+class WarmRun:
     """The options of one `warm_cache`, and the state that its threads share."""
 
     force: bool = False
@@ -48,13 +48,15 @@ class Run:
             raise Stopped
 
 
-def run_tasks(tasks: Iterable[Task | Result], run: Run, record: Callable[[Result], None]) -> None:
+def run_tasks(
+    tasks: Iterable[Task | WarmResult], run: WarmRun, record: Callable[[WarmResult], None]
+) -> None:
     """Run the tasks on worker threads, and pass each result to `record`.
 
     Only the calling thread reads `tasks` and calls `record`, so neither has to be thread-safe.
     """
     todo: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-    done: queue.SimpleQueue[Result] = queue.SimpleQueue()
+    done: queue.SimpleQueue[WarmResult] = queue.SimpleQueue()
     unfinished = 0
 
     def collect(leave: int) -> None:
@@ -77,14 +79,14 @@ def run_tasks(tasks: Iterable[Task | Result], run: Run, record: Callable[[Result
                 except Stopped:
                     raise
                 except BaseException as error:  # such as sys.exit() in a callback
-                    done.put(Result.of_error("a callback", error))
+                    done.put(WarmResult.of_error("a callback", error))
 
     # In a TestCase, the workers use the test's connections, since no other sees its rows.
     with shared_transactions() as borrow_connections:
         workers = [start_thread("warm", work) for _ in range(run.concurrency)]
         try:
             for task in tasks:
-                if isinstance(task, Result):
+                if isinstance(task, WarmResult):
                     record(task)
                     continue
                 todo.put(task)

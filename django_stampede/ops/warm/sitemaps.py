@@ -18,7 +18,7 @@ from django.http import HttpResponseBase, QueryDict
 
 from django_stampede.ops.warm.lists import lines_of
 from django_stampede.ops.warm.pages import check_host, describe
-from django_stampede.ops.warm.report import Result
+from django_stampede.ops.warm.report import WarmResult
 from django_stampede.ops.warm.urls import BadSource, Url, parse_url
 from django_stampede.pages.replay import send_replay
 from django_stampede.pages.visit import Replay, ReplayTarget
@@ -36,7 +36,7 @@ class _NotFound(BadSource):
     pass
 
 
-def urls_in_sitemap(start: Url, base: Url | None) -> Iterator[Url | Result]:
+def urls_in_sitemap(start: Url, base: Url | None) -> Iterator[Url | WarmResult]:
     waiting, seen = deque([start]), {start}
     previous: list[str] = []
     page = 0 if "p" in QueryDict(start.query) else 1
@@ -46,10 +46,10 @@ def urls_in_sitemap(start: Url, base: Url | None) -> Iterator[Url | Result]:
             is_index, locations = _parse(_fetch(sitemap, may_be_absent=page > 1))
         except BadSource as problem:
             if not (page > 1 and isinstance(problem, _NotFound)):
-                yield Result(f"sitemap {sitemap}", "failed", str(problem))
+                yield WarmResult(f"sitemap {sitemap}", "failed", str(problem))
             continue
         if not locations and page < 2:
-            yield Result(f"sitemap {sitemap}", "warning", "it lists no URLs")
+            yield WarmResult(f"sitemap {sitemap}", "warning", "it lists no URLs")
         if is_index:
             page = 0  # an index lists the pages itself
         elif 0 < page < MAX_PAGES and locations and locations != previous:
@@ -60,7 +60,7 @@ def urls_in_sitemap(start: Url, base: Url | None) -> Iterator[Url | Result]:
             try:
                 url = parse_url(location, base or sitemap._replace(path="/"))
             except BadSource as problem:
-                yield Result(f"sitemap {sitemap}", "failed", str(problem))
+                yield WarmResult(f"sitemap {sitemap}", "failed", str(problem))
                 continue
             if not is_index:
                 yield url

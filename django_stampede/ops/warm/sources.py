@@ -18,7 +18,7 @@ from django_stampede.ops.stats.summary import (
 )
 from django_stampede.ops.warm.clients import parse_headers
 from django_stampede.ops.warm.lists import urls_in_file
-from django_stampede.ops.warm.report import Result
+from django_stampede.ops.warm.report import WarmResult
 from django_stampede.ops.warm.sitemaps import urls_in_sitemap
 from django_stampede.ops.warm.urls import BadSource, Url, parse_url
 from django_stampede.pages.popularity import Listing
@@ -30,7 +30,9 @@ MAX_POPULAR = MAX_LABELS // 2
 class UrlSources(NamedTuple):
     """The pages that a command was given, and how to ask for each."""
 
-    urls: Iterator[Url | Result]  # read as they are needed; a `Result` is a problem with a source
+    urls: Iterator[
+        Url | WarmResult
+    ]  # read as they are needed; a `WarmResult` is a problem with a source
     are_given: bool  # whether any argument named a source, even an empty one
     languages: list[str]
     headers: dict[str, str]  # named as in `request.META`
@@ -88,7 +90,7 @@ def read_url_sources(given: Mapping[str, Any], positional: Iterable[str] = ()) -
             raise BadSource(f"--language {code!r} is not in the LANGUAGES setting.") from None
     base = parse_url(given["base_url"], None) if given["base_url"] else None
     headers = parse_headers(as_list(given["header"]))
-    sources: list[Iterable[Url | Result]] = [
+    sources: list[Iterable[Url | WarmResult]] = [
         [parse_url(url, base)] for url in (*positional, *as_list(given["url"]))
     ]
     if given["popular"] is not None:
@@ -104,7 +106,7 @@ def as_list(option: str | list[str]) -> list[str]:
     return [option] if isinstance(option, str) else option
 
 
-def _popular_urls(limit: int) -> list[Url | Result]:
+def _popular_urls(limit: int) -> list[Url | WarmResult]:
     """The pages that visitors asked for most, summed over every cache that has STATS on."""
     if not 1 <= limit <= MAX_POPULAR:
         raise BadSource(f"--popular must be from 1 to {MAX_POPULAR}.")
@@ -122,7 +124,9 @@ def _popular_urls(limit: int) -> list[Url | Result]:
     except StatsUnavailable as problem:
         raise BadSource(str(problem)) from None
     if not requests:
-        return [Result("--popular", "warning", f"no shared page was counted in {HOURS_KEPT} hours")]
+        return [
+            WarmResult("--popular", "warning", f"no shared page was counted in {HOURS_KEPT} hours")
+        ]
     return [_counted_url(Listing.loads(text)) for text, _ in requests.most_common(limit)]
 
 

@@ -1,7 +1,7 @@
 """What a run starts from: its tags' generations and the ledger's stamp, from before its callback.
 
 Race: a tag is invalidated, or a table written, while the callback runs. The result carries the
-baseline, so it is invalid as soon as it is stored. One that is taken early only errs on that side.
+versions, so it is invalid as soon as it is stored. One that is taken early only errs on that side.
 """
 
 from contextlib import suppress
@@ -18,7 +18,7 @@ def pin_time(runtime: Runtime) -> float:
     return runtime.settings.max_rebuild + runtime.settings.lease
 
 
-class Baseline:
+class VersionsAtStart:
     """It is taken by running its `steps`. These can travel with a claim, and never raise."""
 
     def __init__(self, runtime: Runtime, options: Options, *, with_tags: bool) -> None:
@@ -39,7 +39,7 @@ class Baseline:
             steps.append(self._read_ledger)
         return steps
 
-    async def take(self, store: Store) -> "Baseline":
+    async def take(self, store: Store) -> "VersionsAtStart":
         if not self.error and (steps := self.steps):
             await store.together(*steps)
         return self

@@ -9,7 +9,7 @@ from typing import NamedTuple
 _NUMBERS = struct.Struct(">16sqddddd?")
 
 
-class Footprint(NamedTuple):
+class TablesRead(NamedTuple):
     """The tables that an entry was built from, and as of when. Times are Unix times."""
 
     epoch: bytes  # the ledger that `as_of` is a stamp of
@@ -30,13 +30,13 @@ class Footprint(NamedTuple):
         return tables_in(self.listed)
 
 
-def unknown(until: float = 0.0) -> Footprint:
+def unknown(until: float = 0.0) -> TablesRead:
     """For an answer that does not say which tables it is from. Whatever shows it ends by then."""
-    return Footprint(b"?", 0, 0.0, math.inf, until, until, 0.0, False, b"*")
+    return TablesRead(b"?", 0, 0.0, math.inf, until, until, 0.0, False, b"*")
 
 
-def unpack(packed: bytes) -> Footprint:
-    return Footprint._make((*_NUMBERS.unpack_from(packed), packed[_NUMBERS.size :]))
+def unpack(packed: bytes) -> TablesRead:
+    return TablesRead._make((*_NUMBERS.unpack_from(packed), packed[_NUMBERS.size :]))
 
 
 def listing(tables: Iterable[str]) -> bytes:
