@@ -1,4 +1,4 @@
-"""Reading `--urls-file`: a URL on each line, or a spreadsheet's export with one column of URLs."""
+"""Reading `--urls-file`: a URL on each line, or a table with one column of URLs."""
 
 import csv
 import io
@@ -13,24 +13,20 @@ from django_stampede.ops.warm.urls import BadSource, Url, parse_url
 
 MAX_LIST_SIZE = 50 * 1024 * 1024
 _DELIMITERS = "\t;,"
-_SAMPLE_LINES = 50  # how many lines decide whether the file is a table
+_MAX_ROWS_ABOVE = 50  # a table's title and heading
 _URL = re.compile(r"\s*(https?://|/)", re.IGNORECASE)
-# Two or more figures at the end of a line, such as ",12,3.5%". A comma or a semicolon alone does
-# not make a table, because a URL can contain either.
-_FIGURES = re.compile(r"(?:[,;] *-?[\d.]+ ?%?){2,}$")
 
 
 class NumberedLine(NamedTuple):
     number: int
     text: str
+    problem: str = ""  # why a table's row gives no text
 
 
-class _UrlColumn(NamedTuple):
-    """Where a table has its URLs."""
-
-    delimiter: str
-    position: int
-    first_line: int  # the number of the first line below any heading
+class _Row(NamedTuple):
+    number: int  # of its first line
+    cells: list[str]
+    problem: str = ""
 
 
 def urls_in_file(path: str, base: Url | None) -> Iterator[Url | WarmResult]:
@@ -40,10 +36,10 @@ def urls_in_file(path: str, base: Url | None) -> Iterator[Url | WarmResult]:
     """
     name = "standard input" if path == "-" else str(path)
     text = _read(path, name)
-    sample = list(islice(lines_of(text), _SAMPLE_LINES))
-    column = _find_column(sample, name)
-    lines = lines_of(text) if column is None else _cells_in(column, text)
-    return _parse_lines(lines, name, base)
+    first = next(lines_of(text), None)
+    # A URL may contain a comma or a semicolon, so the lines of a plain list are never split.
+    is_list = first is None or (_URL.match(first.text) and "\t" not in first.text.strip())
+    return _parse_lines(lines_of(text) if is_list else _column_of_urls(text, name), name, base)
 
 
 def lines_of(text: str) -> Iterator[NumberedLine]:
@@ -68,9 +64,12 @@ def _read(path: str, name: str) -> str:
     if len(content) > MAX_LIST_SIZE:
         raise BadSource(f"{name} is larger than {MAX_LIST_SIZE // 2**20} MB. Split it.")
     try:
-        return content if isinstance(content, str) else content.decode("utf-8")
+        text = content if isinstance(content, str) else content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadSource(f"{name} is not UTF-8 ({error}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise BadSource(f"{name} is not UTF-8 text: it has a null byte. Save it as UTF-8.")
+    return text
 
 
 def _parse_lines(
@@ -80,6 +79,8 @@ def _parse_lines(
     for line in lines:
         is_empty = False
         try:
+            if line.problem:
+                raise BadSource(line.problem)
             yield parse_url(line.text, base)
         except BadSource as problem:
             yield WarmResult(f"{name}, line {line.number}", "failed", str(problem))
@@ -87,72 +88,69 @@ def _parse_lines(
         yield WarmResult(name, "warning", "it lists no URLs")
 
 
-def _find_column(sample: list[NumberedLine], name: str) -> _UrlColumn | None:
-    """Judge from a file's first lines where its URLs are. None means that it is a plain list."""
-    if not sample:
-        return None
-    has_tabs = any("\t" in line.text.partition("#")[0].strip() for line in sample)
-    if _URL.match(sample[0].text) and not has_tabs:
-        if all(_FIGURES.search(line.text) and "%" in line.text[-12:] for line in sample):
-            raise BadSource(
-                f"{name} looks like a table with no heading. Add a row that names its columns."
-            )
-        return None
+def _column_of_urls(text: str, name: str) -> Iterator[NumberedLine]:
+    """The delimiter is the one that gives the first row with a URL as many cells as its heading."""
     for delimiter in _DELIMITERS:
-        column = _column_among_several(sample, delimiter, name)
-        if column is not None:
-            return column
-    return _only_column(sample)
+        heading: list[str] = []
+        for row in islice(_rows(text, delimiter), _MAX_ROWS_ABOVE):
+            columns = [index for index, cell in enumerate(row.cells) if _URL.match(cell)]
+            if not columns:
+                heading = row.cells
+                continue
+            if len(row.cells) == 1 or len(heading or row.cells) != len(row.cells):
+                break
+            if len(columns) > 1:
+                raise BadSource(
+                    f"{name}, line {row.number}, has several columns of URLs. Keep one."
+                )
+            return _cells_from(row, columns[0], _rows(text, delimiter))
+    return _only_column(text, name)
 
 
-def _column_among_several(
-    sample: list[NumberedLine], delimiter: str, name: str
-) -> _UrlColumn | None:
-    """The column of URLs, if `delimiter` splits the first row that has a URL into several."""
-    widths_above: set[int] = set()
-    for line in sample:
-        cells = _split(line.text, delimiter)
-        positions = [position for position, cell in enumerate(cells) if _URL.match(cell)]
-        if not positions:
-            widths_above.add(len(cells))
+def _only_column(text: str, name: str) -> Iterator[NumberedLine]:
+    """A list whose URLs are quoted, or stand under a heading."""
+    heading = ""
+    for row in islice(_rows(text, "\t"), _MAX_ROWS_ABOVE):
+        cell = row.cells[0] if row.cells else ""
+        if _URL.match(cell):
+            if any(mark in heading and mark in cell for mark in _DELIMITERS):
+                raise BadSource(f"{name}, line {row.number}, does not match the heading above it.")
+            return _cells_from(row, 0, _rows(text, "\t"))
+        if "/" in cell or "." in cell:
+            break  # it is a mistyped URL, and must not be skipped as a heading
+        heading = cell
+    return lines_of(text)
+
+
+def _rows(text: str, delimiter: str) -> Iterator[_Row]:
+    """The rows that are neither blank nor comments."""
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        number = reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield _Row(number, [], f"it is not valid CSV: {error}")
             continue
-        # A line above is a heading only if it has as many cells as this row. Without a heading,
-        # a line that starts with a URL may be a single URL that contains a comma or a semicolon.
-        has_heading = len(cells) in widths_above
-        may_be_one_url = not has_heading and _URL.match(line.text) and delimiter != "\t"
-        if len(cells) == 1 or may_be_one_url:
-            return None
-        if len(positions) > 1:
-            raise BadSource(f"{name}, line {line.number}, has several columns of URLs. Keep one.")
-        return _UrlColumn(delimiter, positions[0], line.number)
-    return None
+        if any(map(str.strip, cells)) and not cells[0].startswith("#"):
+            yield _Row(number, cells)
 
 
-def _only_column(sample: list[NumberedLine]) -> _UrlColumn | None:
-    """The column of a table that has only one, which may be quoted or have a heading."""
-    for line in sample:
-        if _URL.match(line.text.strip().lstrip('"')):
-            return _UrlColumn("\t", 0, line.number)
-        if "/" in line.text or "." in line.text:
-            # More likely a mistyped URL than a heading. In a plain list, it will be reported.
-            return None
-    return None
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:  # csv refuses a cell of over 128 kB
-        return [line]
-
-
-def _cells_in(column: _UrlColumn, text: str) -> Iterator[NumberedLine]:
-    for line in lines_of(text):
-        if line.number < column.first_line:
+def _cells_from(first: _Row, column: int, rows: Iterable[_Row]) -> Iterator[NumberedLine]:
+    """One column's cells, from the row `first` on."""
+    width = len(first.cells)
+    for number, cells, problem in rows:
+        if number < first.number:
             continue
-        cells = _split(line.text, column.delimiter)
-        if not any(cell.strip() for cell in cells):
-            continue
-        # A row that is too short is passed on whole, so that an error can quote it.
-        cell = cells[column.position] if column.position < len(cells) else line.text
-        yield NumberedLine(line.number, cell)
+        if problem:
+            yield NumberedLine(number, "", problem)
+        elif column >= len(cells):
+            yield NumberedLine(number, "", f"it has no column {column + 1}")
+        elif any(map(str.strip, cells[width:])):  # a URL may have been cut at its comma
+            problem = f"it has {len(cells)} cells, and the rows above have {width}"
+            yield NumberedLine(number, "", problem)
+        else:
+            yield NumberedLine(number, cells[column])

@@ -1,4 +1,4 @@
-"""Reading the site's own sitemaps, in this process."""
+"""Reading the site's own sitemaps and feeds, in this process."""
 
 import codecs
 import gzip
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
-from xml.etree.ElementTree import ParseError
+from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
@@ -30,6 +30,13 @@ MAX_SIZE = 50 * 1024 * 1024
 MAX_PAGES = 1000
 _TOO_MANY = f"it has more than {MAX_URLS:,} URLs, the limit for a sitemap"
 _GZIP = b"\x1f\x8b"
+# For each root element, the path to the elements that name a page.
+_LINKS = {
+    "urlset": ["url", "loc"],
+    "sitemapindex": ["sitemap", "loc"],
+    "rss": ["channel", "item", "link"],
+    "feed": ["entry", "link"],  # Atom
+}
 
 
 class _NotFound(BadSource):
@@ -121,7 +128,7 @@ def _parse(content: bytes) -> tuple[bool, list[str]]:
 
 def _parse_text(content: bytes) -> list[str]:
     try:
-        locations = [line for _, line in islice(lines_of(content.decode()), MAX_URLS + 1)]
+        locations = [line.text for line in islice(lines_of(content.decode()), MAX_URLS + 1)]
     except UnicodeDecodeError as error:
         raise BadSource(f"it is not UTF-8: {error}") from None
     if len(locations) > MAX_URLS:
@@ -136,11 +143,12 @@ def _parse_xml(content: bytes) -> tuple[bool, list[str]]:
         for event, element in iterparse(io.BytesIO(content), ("start", "end"), forbid_dtd=True):
             if event == "start":
                 path.append(element.tag.rpartition("}")[2])
-                if (root := path[0]) not in ("urlset", "sitemapindex"):
-                    raise BadSource(f"it is not a sitemap: it starts with <{root}>")
+                root = path[0]
+                if root not in _LINKS:
+                    raise BadSource(f"it is not a sitemap or a feed: it starts with <{root}>")
                 continue
-            if path[1:] in (["url", "loc"], ["sitemap", "loc"]):
-                locations.append(element.text or "")
+            if path[1:] == _LINKS[root] and _names_a_page(element):
+                locations.append(element.get("href") or element.text or "")
                 if len(locations) > MAX_URLS:
                     raise BadSource(_TOO_MANY)
             path.pop()
@@ -150,3 +158,8 @@ def _parse_xml(content: bytes) -> tuple[bool, list[str]]:
     except ParseError as error:
         raise BadSource(f"it is not well-formed XML: {error}") from None
     return root == "sitemapindex", locations
+
+
+def _names_a_page(link: Element) -> bool:
+    """An Atom link can also name an attachment, or the comments (RFC 4287, 4.2.7.2)."""
+    return link.get("rel", "alternate") == "alternate"

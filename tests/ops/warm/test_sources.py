@@ -14,6 +14,14 @@ from tests.support.warming import BASE, urlset, visit
 
 pytestmark = pytest.mark.parametrize("site", ["decorator"], indirect=True)
 URL = "https://shop.example/page/"
+RSS = f"""<rss version="2.0" xmlns:atom="http://www.w3.org/2005/Atom"><channel>
+<link>{URL}feed/</link><image><link>{URL}logo/</link></image>
+<item><link>{URL}</link><atom:link rel="replies" href="{URL}replies/"/></item>
+</channel></rss>"""
+ATOM = f"""<feed xmlns="http://www.w3.org/2005/Atom"><link href="{URL}feed/"/>
+<entry><link rel="enclosure" href="{URL}a.mp3"/><link href="{URL}"/></entry>
+<entry><link rel="alternate" href="{URL}"/><source><link href="{URL}b/"/></source></entry>
+</feed>"""
 
 
 @pytest.mark.parametrize(
@@ -25,8 +33,10 @@ URL = "https://shop.example/page/"
         ("s.xml", f'\ufeff\n<?xml version="1.0"?>{urlset(1)}'.encode()),
         ("s.xml", urlset(1).encode("utf-16")),
         ("s.xml", urlset(1).replace("https://shop", "http://shop").encode()),
+        ("feed/", RSS.encode()),
+        ("feed/", ATOM.encode()),
     ],
-    ids=["text", "gzip", "no gzip", "bom", "utf-16", "http"],
+    ids=["text", "gzip", "no gzip", "bom", "utf-16", "http", "rss", "atom"],
 )
 def test_a_sitemap_is_read_by_its_content(site, warm, caplog, name, content):
     def sitemap(request):
@@ -60,6 +70,12 @@ def listed(site, run_command, tmp_path):
         '"{0}a"\n"{0}b,c"\n',
         "URL\n{0}a\n{0}b,c\n",
         "{0}a\n{0}b,c\n",
+        '"Address","Type"\n"{0}a","text/html; charset=UTF-8"\n"{0}b,c","text/html; a=b"\n',
+        'Address,Type\n{0}a,text/html; charset=UTF-8\n"{0}b,c",text/html\n',
+        'Page,Title\n{0}a,"One\ttab"\n"{0}b,c",Plain\n',
+        'Title,Page\n"Two\n/lines",{0}a\n"One\r\n\r\nmore","{0}b,c"\n',
+        "Page;CTR, in %\n{0}a;3,5\n{0}b,c;1,0\n",
+        '"{0}a",12\n"{0}b,c",1\n',
     ],
 )
 def test_a_tables_column_of_urls_is_used(listed, text):
@@ -70,7 +86,11 @@ def test_a_tables_column_of_urls_is_used(listed, text):
     ("text", "cause"),
     [
         ("From,To\n/a,/b\n", "several columns"),
-        ("/a,12,340,3.5%,7.2\n", "no heading"),
+        ('Page,Title\n/a,Fine\n/b,"No end\n/c,Lost\n', "line 3: it is not valid CSV"),
+        ("Title,Page\nOne,/a\nTwo\n", "line 3: it has no column 2"),
+        ("Page,Clicks\n/a,1\n/b,c,2\n", "line 3: it has 3 cells, and the rows above have 2"),
+        ("Page,Clicks,CTR\n/a,1\n", "line 2"),
+        ("\0/\0a\0\n", "not UTF-8"),
         ("Query,Clicks\nshoes,12\n", "not a URL"),
         ("shop.example/a\n/b\n", "line 1"),
     ],
