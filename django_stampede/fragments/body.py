@@ -13,11 +13,11 @@ from django.template.base import FilterExpression, NodeList, Token
 from django_stampede.core.capture import Capture
 from django_stampede.fragments.caching import Fragment, SharedOutput
 from django_stampede.fragments.effects import render_noting_effects, variables_in
-from django_stampede.holes.callstack import render_fragment
 from django_stampede.holes.collector import (
     HoleCollector,
     collector_for_output,
-    note_block_in_place,
+    note_hole_in_place,
+    render_fragment,
 )
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.rows import Rows
@@ -72,7 +72,7 @@ class TemplateBody:
             Fragment(text, holes),
             keeps_csrf_token=bool(tokens and tokens.hides_csrf) or self._holds_token(all_text),
             keeps_nonce=bool(tokens and tokens.hides_nonce) or self._holds_nonce(all_text),
-            has_hole_in_place=collector.has_block_in_place,
+            has_hole_in_place=collector.has_hole_in_place,
             passed_out=passed_out,
         )
 
@@ -111,11 +111,11 @@ class TemplateBody:
         scope = Scope.of(self._context)
         scope.rows.loaded.update(self._rows.loaded)
         filling = Filling(fragment.holes, scope)
-        if filling.wheres:
-            collector = collector_for_output(self._context, filling.wheres[0])
+        if filling.locations:
+            collector = collector_for_output(self._context, filling.locations[0])
             if collector:
                 return splice(fragment.text, filling.defer_to(collector))
-            note_block_in_place()
+            note_hole_in_place()
         return splice(fragment.text, filling.texts())
 
 

@@ -31,7 +31,7 @@ from django_stampede.core.options import Options
 from django_stampede.core.rebuild import rebuild
 from django_stampede.core.refresh import refresh
 from django_stampede.core.tags import UNKNOWN
-from django_stampede.holes.stored import Holes, Outdated
+from django_stampede.holes.stored import CannotFill, Holes
 from django_stampede.hooks import private
 from django_stampede.hooks.objects import unwatched
 from django_stampede.keying import digest, spell
@@ -70,7 +70,7 @@ class Fragment(NamedTuple):
                 return cls(value)
             case [version, str(text), str(holes)] if version == _WITH_HOLES:
                 return cls(text, Holes.loads(holes))
-        raise Outdated("it is no fragment")
+        raise CannotFill("it is no fragment")
 
 
 class SharedOutput(NamedTuple):
@@ -97,7 +97,7 @@ class Body(Protocol):
         """Work them out again, so that a watch can see what they read."""
 
     def fill(self, fragment: Fragment) -> str:
-        """Run its holes, or pass them on to the page around it. It may raise `Outdated`."""
+        """Run its holes, or pass them on to the page around it. It may raise `CannotFill`."""
 
 
 def fragment_tag(name: str, vary_on: Sequence[object]) -> str:
@@ -196,7 +196,7 @@ async def _serve_from(handle: Handle, loader: "_FragmentLoader", found: Found) -
 def _filled(body: Body, value: object) -> str | None:
     try:
         return body.fill(Fragment.from_stored(value))
-    except Outdated:
+    except CannotFill:
         return None
 
 

@@ -1,12 +1,14 @@
 """Holes: the parts of a shared page or fragment that are run again for each response.
 
-A hole is a `{% nocache %}` block, a CSRF token, a CSP nonce, or a call given to `on_each_visit`.
+A hole is a `{% nocache %}` tag, a CSRF token, a CSP nonce, or a call given to `on_each_visit`.
 
-1. A shared render has a `collector.py` in its capture.
-2. A `{% nocache %}` tag (`node.py`) does not run. It describes itself to the collector, and leaves
-   a random marker in the output (`markers.py`).
+1. A render for the cache has a collector in its capture (`collector.py`).
+2. A `{% nocache %}` tag (`node.py`) does not run there. It describes itself to the collector, and
+   leaves a random marker in the output (`markers.py`). `on_each_visit` (`calls.py`) waits too.
 3. After the render, the markers and the tokens (`tokens.py`) are cut out of the text. What is
    stored (`stored.py`) is the text, and where to find each hole's code: never the code itself.
 4. For each response, `filling.py` finds that code again (`locating.py`), gives it its arguments
    (`arguments.py`, `rows.py`) and its context (`scope.py`), and runs it.
+
+Where a tag cannot be put off, as outside a render for the cache, it is rendered *in place*.
 """

@@ -15,7 +15,7 @@ from django.utils.functional import Promise
 from django.utils.safestring import SafeData, SafeString
 
 from django_stampede.holes.rows import LazyRow, RowKey, Rows
-from django_stampede.holes.stored import Outdated, StoredArgument
+from django_stampede.holes.stored import CannotFill, StoredArgument
 
 _SCALARS = (type(None), bool, int, float, str)
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
@@ -35,8 +35,9 @@ class Unstorable(TypeError):
 
 
 def encode(value: Any, rows: Rows) -> StoredArgument:
-    """`rows` keeps the models, so that the response that recorded them need not load them."""
-    if (kind := type(value)) in _SCALARS:
+    """Model instances are put into `rows`, so that the render's own response need not load them."""
+    kind = type(value)
+    if kind in _SCALARS:
         return value
     if isinstance(value, Model):
         return _encode_model(value, rows)
@@ -65,13 +66,13 @@ def _encode_model(instance: Model, rows: Rows) -> StoredArgument:
     if instance.pk is None or instance._state.adding:
         raise Unstorable(f"an unsaved {instance._meta.label} cannot be loaded again")
     key = RowKey.of(instance)
-    if not issubclass(type(instance), LazyRow):  # an enclosing hole's, which loads from `rows`
+    if not issubclass(type(instance), LazyRow):  # that is an outer hole's, and loads itself
         rows.loaded[key] = instance
     return ["model", key.model._meta.label, key.database, encode(key.pk, rows)]
 
 
 def decode(encoded: StoredArgument, row: Callable[[RowKey], object]) -> Any:
-    """`row` gives what stands for a model."""
+    """`row` gives the instance, or a lazy one, for each row in the argument."""
     if type(encoded) is not list:
         return encoded
     kind, *parts = encoded
@@ -91,14 +92,14 @@ def decode(encoded: StoredArgument, row: Callable[[RowKey], object]) -> Any:
             return dt.timedelta(*parts)
         case "timezone":
             return dt.timezone(*parts)
-    raise Outdated(f"an argument is of the unknown kind {kind!r}")
+    raise CannotFill(f"an argument is of the unknown kind {kind!r}")
 
 
 def _row_key(label: str, database: str, pk: object) -> RowKey:
     try:
         model = _model_named(label)
     except LookupError:
-        raise Outdated(f"there is no model {label}") from None
+        raise CannotFill(f"there is no model {label}") from None
     if database not in settings.DATABASES:
-        raise Outdated(f"there is no database {database!r}")
+        raise CannotFill(f"there is no database {database!r}")
     return RowKey(model, database, pk)

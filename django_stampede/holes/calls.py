@@ -12,7 +12,7 @@ from django.http import HttpRequest, HttpResponseBase
 
 from django_stampede.holes import arguments
 from django_stampede.holes.collector import collector_for_calls
-from django_stampede.holes.stored import Outdated, VisitCall
+from django_stampede.holes.stored import CannotFill, VisitCall
 from django_stampede.hooks import private
 from django_stampede.runtime.executors import AWAITING, is_async
 from django_stampede.visitor.transit import REPLAY
@@ -41,15 +41,17 @@ def _blocking(function: Any) -> Function:
 
 
 def _is_deferred(request: HttpRequest, function: Function, args: Sequence[object]) -> bool:
+    """Hand the call to the page that is being rendered. False if it is to be made now."""
     module, name = _name_of(function)
-    visitor = request, *(getattr(request, part, request) for part in ("user", "session"))
+    visitor = [request, getattr(request, "user", request), getattr(request, "session", request)]
     if any(value is part for value in args for part in visitor):
         raise TypeError(
             f"on_each_visit() would store this visitor for all. Let {name}() take the user and "
             "the session from the request that it is given."
         )
-    if (collector := collector_for_calls(request)) is None:
-        return hasattr(request, REPLAY)  # which is no visit
+    collector = collector_for_calls(request)
+    if collector is None:
+        return hasattr(request, REPLAY)  # a replay is no visit, so its call is dropped
     try:
         encoded = [arguments.encode(value, collector.rows) for value in args]
     except arguments.Unstorable as error:
@@ -59,11 +61,12 @@ def _is_deferred(request: HttpRequest, function: Function, args: Sequence[object
 
 
 def _name_of(function: Function) -> tuple[str, str]:
-    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    module = getattr(function, "__module__", "")
+    name = getattr(function, "__qualname__", "")
     try:
         if find(module, name) == function:
             return module, name
-    except Outdated:
+    except CannotFill:
         pass
     raise TypeError(
         "on_each_visit() needs a function that another process can import by its name, so no "
@@ -77,7 +80,7 @@ def find(module: str, name: str) -> Function:
     except (ImportError, AttributeError, ValueError):
         found = None
     if not callable(found):
-        raise Outdated(f"there is no function {module}.{name}")
+        raise CannotFill(f"there is no function {module}.{name}")
     return found  # type: ignore[no-any-return]
 
 
@@ -86,7 +89,7 @@ def run(
     response: HttpResponseBase,
     calls: Sequence[tuple[Function, Sequence[object]]],
 ) -> None:
-    """In the transactions that the view would have had."""
+    """Make the calls, in the transactions that ATOMIC_REQUESTS would have given the view."""
     exempt = private.non_atomic_aliases(getattr(request.resolver_match, "func", None))
     with ExitStack() as stack:
         for alias, options in connections.settings.items():

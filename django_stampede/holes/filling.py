@@ -11,25 +11,26 @@ from django.utils.html import escapejs
 
 from django_stampede.holes import arguments, calls, locating
 from django_stampede.holes.collector import HoleCollector
-from django_stampede.holes.csrf import token_for
 from django_stampede.holes.node import NoCacheNode, node_at
 from django_stampede.holes.rows import LazyRow, RowKey
 from django_stampede.holes.scope import Scope, Surroundings
-from django_stampede.holes.stored import Block, Holes, Outdated, Token
+from django_stampede.holes.stored import CannotFill, Holes, NodeHole, Token
+from django_stampede.holes.tokens import token_for
 from django_stampede.hooks import private
 
 
 class Filling:
-    """Holes, with their code found. Making one runs nothing, and may raise `Outdated`."""
+    """Holes, with their code found. Making one runs nothing, and may raise `CannotFill`."""
 
     def __init__(self, holes: Holes, scope: Scope) -> None:
-        self.holes, self._scope = holes, scope
+        self.holes = holes
+        self._scope = scope
         self._templates = locating.Templates()
         self._lazy_rows: dict[RowKey, object] = {}
         self._deleted: RowKey | None = None
-        self.wheres: list[str] = []  # of the blocks
+        self.locations: list[str] = []  # of the tags
         self._texts = [
-            (offset, self._block(hole) if isinstance(hole, Block) else self._token(hole))
+            (offset, self._block(hole) if isinstance(hole, NodeHole) else self._token(hole))
             for offset, hole in holes.places
         ]
         self._functions = [calls.find(call.module, call.name) for call in holes.calls]
@@ -38,14 +39,14 @@ class Filling:
 
     @property
     def may_block(self) -> bool:
-        return bool(self.wheres or self._functions)
+        return bool(self.locations or self._functions)
 
     def texts(self) -> Sequence[tuple[int, str]]:
-        """Raises `Outdated` if one of them needs a row that has been deleted."""
+        """Raises `CannotFill` if one of them needs a row that has been deleted."""
         try:
             return [(offset, make()) for offset, make in self._texts]
         finally:
-            # Also where a tag has swallowed the first one, or has raised another for it.
+            # A tag such as {% if %} may have swallowed the error, or raised another for it.
             if self._deleted:
                 raise self._outdated(self._deleted)
 
@@ -53,23 +54,29 @@ class Filling:
         """Like `texts`, with a marker for each block."""
         # Loaded now: once the enclosing render has ended, a deleted row cannot make a miss.
         collector.rows.loaded.update({key: self._row(key) for key in self._lazy_rows})
-        wheres = iter(self.wheres)
+        locations = iter(self.locations)
         return [
-            (at, collector.markers.add(hole, next(wheres)) if isinstance(hole, Block) else make())
+            (
+                at,
+                collector.markers.add(hole, next(locations))
+                if isinstance(hole, NodeHole)
+                else make(),
+            )
             for (at, hole), (_, make) in zip(self.holes.places, self._texts, strict=True)
         ]
 
     def call(self, request: HttpRequest, response: HttpResponseBase) -> None:
-        """Raises `Outdated` before the first call, if at all."""
+        """Raises `CannotFill` before the first call, if at all."""
         given = [arguments.decode(["list", *c.arguments], self._row) for c in self.holes.calls]
         if given:
             calls.run(request, response, list(zip(self._functions, given, strict=True)))
 
-    def _outdated(self, key: RowKey) -> Outdated:
-        return Outdated(f"{key.model._meta.label} {key.pk} has been deleted")
+    def _outdated(self, key: RowKey) -> CannotFill:
+        return CannotFill(f"{key.model._meta.label} {key.pk} has been deleted")
 
     def _row(self, key: RowKey) -> Model:
-        if (row := self._scope.rows.get(key)) is None:
+        row = self._scope.rows.get(key)
+        if row is None:
             self._deleted = key
             raise self._outdated(key)
         return row
@@ -81,17 +88,17 @@ class Filling:
             self._lazy_rows[key] = LazyRow(key, partial(self._row, key)) if row is None else row
         return self._lazy_rows[key]
 
-    def _block(self, block: Block) -> Callable[[], str]:
+    def _block(self, block: NodeHole) -> Callable[[], str]:
         template = self._templates.find(block.engine, block.source)
         node = node_at(template, block.ordinal)
-        self.wheres.append(node.where)
+        self.locations.append(node.location)
         values = {n: arguments.decode(v, self._lazy_row) for n, v in block.arguments.items()}
         blocks = self._templates.blocks_for(block.engine, block.inheritance)
         state = block.autoescape, block.use_l10n, block.use_tz
         around = Surroundings(template, blocks, values, block.unnamed, *state)
         return partial(self._render, node, around, block)
 
-    def _render(self, node: NoCacheNode, around: Surroundings, block: Block) -> str:
+    def _render(self, node: NoCacheNode, around: Surroundings, block: NodeHole) -> str:
         self._scope.processed(around.template.engine)  # in the request's own language
         zone = arguments.decode(block.zone, self._row)
         has_own_language = block.language != translation.get_language()
@@ -106,12 +113,14 @@ class Filling:
             return node.render_inside(self._scope, around)
 
     def _token(self, kind: Token) -> Callable[[], str]:
-        if (request := self._scope.request) is None:
-            raise Outdated("there is no request to take a token from")
+        request = self._scope.request
+        if request is None:
+            raise CannotFill("there is no request to take a token from")
         if kind == "csrf":
             return lambda: self._csrf_token
-        if (nonce := private.lazy_nonce(request)) is None:
-            raise Outdated("the request has no CSP nonce")
+        nonce = private.lazy_nonce(request)
+        if nonce is None:
+            raise CannotFill("the request has no CSP nonce")
         return lambda: escapejs(str(nonce)) if kind == "nonce-js" else str(nonce)
 
     @cached_property

@@ -8,20 +8,22 @@ from django.template import Context, Engine, Origin, Template, TemplateDoesNotEx
 from django.template.base import NodeList
 from django.template.loader_tags import BLOCK_CONTEXT_KEY, BlockContext, BlockNode, ExtendsNode
 
-from django_stampede.holes.stored import Inheritance, Outdated, TemplateSource
+from django_stampede.holes.stored import CannotFill, Inheritance, TemplateSource
 from django_stampede.keying import digest
 
-_DIGEST, _BLOCKS = "stampede.digest", "stampede.blocks"
+# Keys of a template's `extra_data`.
+_DIGEST = "stampede.digest"
+_BLOCKS = "stampede.blocks"
 
 
-class Blocks(NamedTuple):
+class BlockState(NamedTuple):
     """What `{{ block.super }}` and an inner `{% block %}` need."""
 
     versions: BlockContext | None = None
     current: str | None = None
 
     @classmethod
-    def of(cls, context: Context) -> "Blocks":
+    def of(cls, context: Context) -> "BlockState":
         block = context.get("block")
         name = block.name if type(block) is BlockNode else None
         return cls(context.render_context.get(BLOCK_CONTEXT_KEY), name)
@@ -34,7 +36,7 @@ class Blocks(NamedTuple):
             block.context = context
 
 
-NO_BLOCKS = Blocks()
+NO_BLOCKS = BlockState()
 
 
 # Django makes engines and loaders on first use, with no lock. Threads that start together each get
@@ -54,8 +56,10 @@ def is_same_origin(one: Origin, other: Origin) -> bool:
 
 
 def _is_same_loader(one: object, other: object) -> bool:
-    ours, theirs = (dict(getattr(loader, "__dict__", {})) for loader in (one, other))
-    if type(one) is not type(other) or not isinstance(engine := ours.pop("engine", None), Engine):
+    ours = dict(getattr(one, "__dict__", {}))
+    theirs = dict(getattr(other, "__dict__", {}))
+    engine = ours.pop("engine", None)
+    if type(one) is not type(other) or not isinstance(engine, Engine):
         return False
     return is_same_engine(engine, theirs.pop("engine", None)) and ours == theirs
 
@@ -65,18 +69,18 @@ def engine_alias(engine: Engine) -> str:
         for backend in engines.all():
             if matches(engine, getattr(backend, "engine", None)):
                 return str(backend.name)
-    raise Outdated("its engine is not in TEMPLATES")
+    raise CannotFill("its engine is not in TEMPLATES")
 
 
 def engine_named(alias: str) -> Engine:
     engine = getattr(engines[alias], "engine", None) if alias in engines.templates else None
     if not isinstance(engine, Engine):
-        raise Outdated(f"there is no template engine {alias!r}")
+        raise CannotFill(f"there is no template engine {alias!r}")
     return engine
 
 
 def _all_named(engine: Engine, name: str) -> Iterator[Template]:
-    """There are several where one overrides another."""
+    """The templates of this name. There are several where one overrides another."""
     skip: list[Origin] = []
     # Not `find_template`: loaders that replace these would cache a wrong answer for our `skip`.
     for loader in engine.template_loaders:
@@ -107,14 +111,14 @@ def template_from(engine: Engine, origin: Origin) -> Template:
         for template in _all_named(engine, origin.template_name):
             if is_same_origin(template.origin, origin):
                 return template
-    raise Outdated("no loader has its template")
+    raise CannotFill("no loader has its template")
 
 
 def template_with(engine: Engine, source: TemplateSource) -> Template:
     for template in _all_named(engine, source[0]):
         if source_of(template)[1] == source[1]:
             return template
-    raise Outdated(f"{source[0]} has changed")
+    raise CannotFill(f"{source[0]} has changed")
 
 
 def _versions(chain: Sequence[Template]) -> BlockContext:
@@ -130,37 +134,41 @@ def _blocks_in(template: Template) -> Any:
 
 
 def inheritance_of(engine: Engine, context: Context) -> Inheritance | None:
-    live, current = Blocks.of(context)
+    """Where the render stands among its `{% block %}`s. None if it extends nothing."""
+    live, current = BlockState.of(context)
     if live is None:
         return None
     origins: Any = context.render_context.get(ExtendsNode.context_key) or ()
     chain = [template_from(engine, origin) for origin in origins]
-    whole, entered = _versions(chain).blocks, {}
+    whole = _versions(chain).blocks
+    # Django takes a block's version off its list while it renders that version.
+    entered = {}
     for name in whole.keys() | live.blocks.keys():
         left = [node.origin for node in live.blocks.get(name, ())]
         found = [node.origin for node in whole[name]]
         if len(left) > len(found) or not all(map(is_same_origin, left, found)):
-            raise Outdated("it extends a template that no loader has")
-        if count := len(found) - len(left):
-            entered[name] = count
+            raise CannotFill("it extends a template that no loader has")
+        if len(left) < len(found):
+            entered[name] = len(found) - len(left)
     return Inheritance([source_of(template) for template in chain], entered, current)
 
 
 class Templates:
-    """Those of one response's holes. Each is looked up once, as most holes share a few."""
+    """The templates of one response's holes. Each is looked up once."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[str, ...], Template] = {}
 
     def find(self, alias: str, source: TemplateSource) -> Template:
-        if (template := self._found.get(key := (alias, *source))) is None:
-            template = self._found[key] = template_with(engine_named(alias), source)
-        return template
+        key = (alias, *source)
+        if key not in self._found:
+            self._found[key] = template_with(engine_named(alias), source)
+        return self._found[key]
 
-    def blocks_for(self, alias: str, inheritance: Inheritance | None) -> Blocks:
+    def blocks_for(self, alias: str, inheritance: Inheritance | None) -> BlockState:
         if inheritance is None:
             return NO_BLOCKS
         versions = _versions([self.find(alias, source) for source in inheritance.chain])
         for name, count in inheritance.entered.items():
             del versions.blocks[name][-count:]
-        return Blocks(versions, inheritance.block)
+        return BlockState(versions, inheritance.block)

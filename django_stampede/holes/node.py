@@ -14,10 +14,10 @@ from django.utils import timezone, translation
 from django.utils.functional import LazyObject
 
 from django_stampede.holes import arguments, locating
-from django_stampede.holes.collector import collector_for_output, note_block_in_place
+from django_stampede.holes.collector import collector_for_output, note_hole_in_place
 from django_stampede.holes.rows import Rows
 from django_stampede.holes.scope import Scope, Surroundings, render_in
-from django_stampede.holes.stored import Block, Outdated
+from django_stampede.holes.stored import CannotFill, NodeHole
 
 _NODES = "stampede.nocache"
 _ALWAYS_THERE = frozenset({"True", "False", "None"})
@@ -30,11 +30,14 @@ class NoCacheNode(Node):
     def __init__(
         self, nodelist: NodeList, named: Mapping[str, FilterExpression], ordinal: int, text: str
     ) -> None:
-        self.nodelist, self._named, self._ordinal, self._text = nodelist, named, ordinal, text
+        self.nodelist = nodelist
+        self._named = named
+        self._ordinal = ordinal  # among the {% nocache %} tags of its template
+        self._text = text
         self._uses_blocks = bool(re.search(r"\bblock\b", text))
 
     @cached_property
-    def where(self) -> str:
+    def location(self) -> str:
         line = self.token.lineno if self.token else None
         return f"{self.origin.template_name or self.origin.name!s}, line {line}"
 
@@ -42,11 +45,12 @@ class NoCacheNode(Node):
         assert context.template is not None
         scope = Scope.of(context)
         around = self._surroundings(context, context.template, scope)
-        if collector := collector_for_output(context, self.where):
-            with suppress(Outdated):  # it could not be found again
+        collector = collector_for_output(context, self.location)
+        if collector:
+            with suppress(CannotFill):  # it could not be found again
                 block = self._describe(context, around, collector.rows)
-                return collector.markers.add(block, self.where)
-        note_block_in_place()
+                return collector.markers.add(block, self.location)
+        note_hole_in_place()
         return self.render_inside(scope, around)
 
     def render_inside(self, scope: Scope, around: Surroundings) -> str:
@@ -59,10 +63,11 @@ class NoCacheNode(Node):
         return output
 
     def _misuse(self, problem: str) -> TemplateSyntaxError:
-        return TemplateSyntaxError(f"{{% nocache %}} in {self.where} {problem}")
+        return TemplateSyntaxError(f"{{% nocache %}} in {self.location} {problem}")
 
     def _surroundings(self, context: Context, template: Template, scope: Scope) -> Surroundings:
-        processed, values = scope.processed(template.engine), {}
+        processed = scope.processed(template.engine)
+        values = {}
         for name, expression in self._named.items():
             if expression.token == name and name not in context:
                 continue  # a base template also serves views that lack it
@@ -72,19 +77,19 @@ class NoCacheNode(Node):
                     f"names {expression.token!r}, which would store one visitor's for all. The "
                     "block gets the request and the context processors' variables by itself."
                 )
-        blocks = locating.Blocks.of(context) if self._uses_blocks else locating.NO_BLOCKS
+        blocks = locating.BlockState.of(context) if self._uses_blocks else locating.NO_BLOCKS
         unnamed: set[Any] = set()
         if settings.DEBUG:
             unnamed = context.flatten().keys() - {*_ALWAYS_THERE, *processed, *values}
-            unnamed -= {"block"} if locating.Blocks.of(context).current else set()
+            unnamed -= {"block"} if locating.BlockState.of(context).current else set()
         state = context.autoescape, context.use_l10n, context.use_tz
         return Surroundings(template, blocks, values, sorted(map(str, unnamed)), *state)
 
-    def _describe(self, context: Context, around: Surroundings, rows: Rows) -> Block:
+    def _describe(self, context: Context, around: Surroundings, rows: Rows) -> NodeHole:
         engine = around.template.engine
         source = locating.source_of(locating.template_from(engine, self.origin))
         if node_at(locating.template_with(engine, source), self._ordinal)._text != self._text:
-            raise Outdated("it has changed since it was compiled")
+            raise CannotFill("it has changed since it was compiled")
         inheritance = locating.inheritance_of(engine, context) if self._uses_blocks else None
         encoded = {}
         for name, value in around.values.items():
@@ -97,8 +102,8 @@ class NoCacheNode(Node):
         try:
             zone = arguments.encode(timezone.get_current_timezone(), rows)
         except arguments.Unstorable:
-            raise Outdated("its time zone is another library's") from None
-        return Block(
+            raise CannotFill("its time zone is another library's") from None
+        return NodeHole(
             locating.engine_alias(engine),
             source,
             self._ordinal,
@@ -129,7 +134,7 @@ def _is_the_visitor(
 def node_at(template: Any, ordinal: int) -> NoCacheNode:
     node: NoCacheNode | None = template.extra_data.get(_NODES, {}).get(ordinal)
     if node is None:
-        raise Outdated(f"{template.origin.template_name} has no such tag")
+        raise CannotFill(f"{template.origin.template_name} has no such tag")
     return node
 
 
@@ -137,9 +142,10 @@ def parse_nocache(parser: Parser, token: Token) -> NoCacheNode:
     """Render the enclosed part for each visitor, also in a cached page or fragment."""
     named: dict[str, FilterExpression] = {}
     for bit in token.split_contents()[1:]:
+        pair = token_kwargs([bit], parser)
         if bit.isidentifier():
             named[bit] = parser.compile_filter(bit)
-        elif pair := token_kwargs([bit], parser):
+        elif pair:
             named |= pair
         else:
             origin: Any = parser.origin

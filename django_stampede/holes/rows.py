@@ -1,4 +1,4 @@
-"""Models that holes were given. They are loaded again when first used, one query per model."""
+"""Rows that holes were given. They are loaded again when first used, one query per model."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,7 +19,8 @@ class RowKey(NamedTuple):
 
     @classmethod
     def of(cls, instance: Model) -> "RowKey":
-        model, pk = instance.__class__, instance.pk
+        model = instance.__class__
+        pk = instance.pk
         if not isinstance(pk, tuple):
             pk = model._meta.pk.to_python(pk)
         return cls(model, instance._state.db or router.db_for_read(model), pk)
@@ -33,6 +34,7 @@ class Rows:
         self._expected: dict[tuple[type[Model], str], set[object]] = defaultdict(set)
 
     def expect(self, key: RowKey) -> None:
+        """Load this row along with the first of its model that is needed."""
         if key not in self.loaded:
             self._expected[key[:2]].add(key.pk)
 
@@ -53,8 +55,10 @@ class LazyRow(SimpleLazyObject):  # type: ignore[type-arg]
 
     def __init__(self, key: RowKey, load: Callable[[], Model]) -> None:
         super().__init__(load)
-        meta, state = key.model._meta, ModelState()
-        state.db, state.adding = key.database, False
+        meta = key.model._meta
+        state = ModelState()
+        state.db = key.database
+        state.adding = False
         known = {"_meta": meta, "_state": state, "pk": key.pk, meta.pk.attname: key.pk}
         vars(self).update(known, _model=key.model)
 

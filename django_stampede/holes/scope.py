@@ -8,7 +8,7 @@ from django.http import HttpRequest
 from django.template import Context, Engine, RequestContext, Template
 from django.template.base import NodeList
 
-from django_stampede.holes.locating import Blocks
+from django_stampede.holes.locating import BlockState
 from django_stampede.holes.rows import LazyRow, Rows
 from django_stampede.hooks import private
 from django_stampede.tracking.api import note_read
@@ -30,15 +30,18 @@ class Scope:
     """What the holes of one response share: the context processors' output, and rows."""
 
     def __init__(self, request: HttpRequest | None, rows: Rows | None = None) -> None:
-        self.request, self.rows = request, rows or Rows()
+        self.request = request
+        self.rows = rows or Rows()
         self._processed: dict[Engine, Mapping[str, object]] = {}
 
     @classmethod
     def of(cls, context: Context) -> "Scope":
         root = root_of(context)
-        if (scope := root.get(_SCOPE)) is None:
-            scope = root[_SCOPE] = cls(request_of(context))
-        if context.template and (output := private.processor_output(context)):
+        if _SCOPE not in root:
+            root[_SCOPE] = cls(request_of(context))
+        scope: Scope = root[_SCOPE]
+        output = private.processor_output(context)
+        if context.template and output:
             scope._processed.setdefault(context.template.engine, output)
         return scope
 
@@ -58,7 +61,8 @@ class _Unnamed(dict[str, object]):
 
     def __init__(self, names: Collection[str], used: list[str]) -> None:
         super().__init__()
-        self._names, self._used = names, used
+        self._names = names
+        self._used = used
         if "forloop" in names:  # each {% for %} fetches it, for its parentloop
             self["forloop"] = _UnnamedLoop(used)
 
@@ -84,7 +88,7 @@ class Surroundings(NamedTuple):
     """What a block takes from the place where it stands."""
 
     template: Template
-    blocks: Blocks
+    blocks: BlockState
     values: Mapping[str, object]
     unnamed: Collection[str]
     autoescape: bool
@@ -100,14 +104,16 @@ def render_in(scope: Scope, around: Surroundings, nodelist: NodeList) -> tuple[s
     """The output, and the outer variables that it used without naming them."""
     context = Context() if scope.request is None else RequestContext(scope.request)
     context.autoescape = around.autoescape
-    context.use_l10n, context.use_tz = around.use_l10n, around.use_tz
-    context.template, context.template_name = around.template, around.template.name
+    context.use_l10n = around.use_l10n
+    context.use_tz = around.use_tz
+    context.template = around.template
+    context.template_name = around.template.name
     root_of(context)[_SCOPE] = scope
     used: list[str] = []
     if around.unnamed:
         context.dicts.append(_Unnamed(around.unnamed, used))
     context.dicts.append({**scope.processed(around.template.engine), **around.values})
-    # For a fragment inside, which may show them with no query.
+    # A fragment inside may show these rows with no query of its own, so tracking is told of them.
     for row in {id(value): value for value in around.values.values() if _is_row(value)}.values():
         note_read(row.__class__, row._state.db)
     # The context is this block's alone, so nothing needs to be popped.

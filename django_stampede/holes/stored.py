@@ -11,8 +11,8 @@ TemplateSource = Sequence[str]
 Token = Literal["csrf", "nonce", "nonce-js"]
 
 
-class Outdated(Exception):
-    """What a hole refers to has changed or is gone, so its entry is a miss."""
+class CannotFill(Exception):
+    """What a hole refers to has changed or is gone, so its entry cannot be served."""
 
 
 class Inheritance(NamedTuple):
@@ -23,7 +23,7 @@ class Inheritance(NamedTuple):
     block: str | None  # the innermost of them
 
 
-class Block(NamedTuple):
+class NodeHole(NamedTuple):
     """One render of a `{% nocache %}` tag."""
 
     engine: str
@@ -47,7 +47,7 @@ class VisitCall(NamedTuple):
     arguments: Sequence[StoredArgument]
 
 
-HoleAt = tuple[int, Block | Token]
+HoleAt = tuple[int, NodeHole | Token]
 
 
 class Holes(NamedTuple):
@@ -72,9 +72,9 @@ class Holes(NamedTuple):
         )
 
 
-def _block(fields: list[Any]) -> Block:
+def _block(fields: list[Any]) -> NodeHole:
     engine, source, ordinal, inheritance, *rest = fields
-    return Block(engine, source, ordinal, inheritance and Inheritance(*inheritance), *rest)
+    return NodeHole(engine, source, ordinal, inheritance and Inheritance(*inheritance), *rest)
 
 
 def splice(text: AnyStr, insertions: Sequence[tuple[int, AnyStr]]) -> AnyStr:

@@ -1,26 +1,37 @@
-"""The CSRF tokens and CSP nonces in a shared text become holes."""
+"""CSRF tokens and CSP nonces: cutting them out of a shared text, and making a visitor's own."""
 
 import base64
 import re
 from collections.abc import Iterable, Sequence
 
 from django.http import HttpRequest
+from django.middleware.csrf import get_token
 from django.utils.html import escapejs
 
 from django_stampede.holes.collector import HoleCollector, open_collectors
 from django_stampede.holes.stored import HoleAt, Token
 from django_stampede.hooks import private
+from django_stampede.hooks.csrf import quick_token
+
+
+def token_for(request: HttpRequest) -> str:
+    """The CSRF token that fills a hole."""
+    # A render for the cache must hear of each token that is made inside it, and hears of Django's.
+    return get_token(request) if open_collectors() else quick_token(request)
 
 
 class Tokens:
-    """Is made before a render, and tells afterwards whether each of its tokens can be seen."""
+    """The tokens of one render. Make it before the render, and call `cut` afterwards."""
 
     def __init__(self, request: HttpRequest, collector: HoleCollector) -> None:
-        self._request, self.made = request, collector.csrf_tokens
+        self._request = request
+        self.made = collector.csrf_tokens
         self._replaced = collector.replaced_tokens
         self._secret = request.META.get(private.CSRF_SECRET)
         self._had_nonce = bool(private.used_nonce(request))
-        self.hides_csrf = self.hides_nonce = False
+        # Whether one was used where no hole can be made of it.
+        self.hides_csrf = False
+        self.hides_nonce = False
 
     @property
     def were_used(self) -> bool:
@@ -39,7 +50,8 @@ class Tokens:
             if token in text and private.unmask_csrf_token(token) == secret
         }
         kinds: dict[str, Token] = dict.fromkeys(shown, "csrf")
-        if nonce := private.used_nonce(self._request):
+        nonce = private.used_nonce(self._request)
+        if nonce:
             kinds[escapejs(nonce)] = "nonce-js"
             kinds[nonce] = "nonce"
         text, places = _cut(text, places, kinds)
@@ -60,7 +72,10 @@ def _cut(text: str, places: Sequence[HoleAt], kinds: dict[str, Token]) -> tuple[
     pattern = re.compile("|".join(map(re.escape, kinds)))
     spans = [(at, at, hole) for at, hole in places]
     spans += [(found.start(), found.end(), kinds[found[0]]) for found in pattern.finditer(text)]
-    parts, merged, position, length = [], [], 0, 0
+    parts = []
+    merged = []
+    position = 0  # in the text as it was
+    length = 0  # of the text that is kept
     for start, end, hole in sorted(spans, key=lambda span: span[:2]):
         parts.append(text[position:start])
         length += len(parts[-1])
@@ -70,7 +85,7 @@ def _cut(text: str, places: Sequence[HoleAt], kinds: dict[str, Token]) -> tuple[
 
 
 def _is_disguised(tokens: Iterable[str], text: str) -> bool:
-    """A template makes its token once, and may show an altered copy beside the plain one."""
+    """Whether the text holds an altered copy of a token, such as a part or an encoding of it."""
     forms: list[str] = []
     for token in tokens:
         forms += token[:16], token[-16:], token.encode().hex()

@@ -16,7 +16,7 @@ from django_stampede.core.rebuild import rebuild
 from django_stampede.core.refresh import refresh, wants_refresh
 from django_stampede.exceptions import RebuildFailed, WaitTimeout
 from django_stampede.holes.filling import Filling
-from django_stampede.holes.stored import Outdated
+from django_stampede.holes.stored import CannotFill
 from django_stampede.pages import variants
 from django_stampede.pages.filling import filling_for
 from django_stampede.pages.headers import own_lifetime
@@ -85,7 +85,7 @@ async def _found_page(
         return await _miss(visit, variant, found.entry)
     try:
         filling = await _filling(visit, page) if page.holes else None
-    except Outdated:  # a hole's template has changed
+    except CannotFill:  # a hole's template has changed
         return await _miss(visit, variant, found.entry)
     if visit.replay and (is_stale or visit.options.force):
         return await _miss(visit, variant, found.entry, page)
@@ -221,7 +221,7 @@ async def _after_waiting(
         return instead
     try:
         filling = await _filling(visit, record) if record.holes else None
-    except Outdated:  # a worker with other templates made it
+    except CannotFill:  # a worker with other templates made it
         return variant
     kind: Literal["replayed", "collapsed"] = "replayed" if is_own_replay else "collapsed"
     return Outcome(kind, record, entry, filling, variant.key)

@@ -11,7 +11,7 @@ from django_stampede.conf.pages import site_settings
 from django_stampede.core.build import REFUSAL
 from django_stampede.core.lookup import serve_hit
 from django_stampede.core.uncached import NoPermit, run_under_cap
-from django_stampede.holes.stored import Outdated
+from django_stampede.holes.stored import CannotFill
 from django_stampede.pages import browsers
 from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.counting import count_request
@@ -85,7 +85,7 @@ async def respond(
         else:
             try:
                 response = await _page_response(visit, outcome)
-            except Outdated:  # a hole needs a row that has been deleted
+            except CannotFill:  # a hole needs a row that has been deleted
                 if outcome.pending or outcome.entry is None:
                     raise
                 await replace_entry(visit.handle, visit.options, outcome.key, outcome.entry, b"", 0)

@@ -10,7 +10,7 @@ from django.test import RequestFactory
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from django_stampede.holes.csrf import token_for
+from django_stampede.holes.tokens import token_for
 from django_stampede.hooks import private
 
 

@@ -1,6 +1,7 @@
 """Entries with holes stay readable."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,9 @@ def view(site, settings, configure):
     return view
 
 
-def test_what_format_3_stored_still_opens(site, view, server):
+def test_what_format_3_stored_still_opens(site, view, server, monkeypatch):
+    # The stored call names its function by the module that it was in then.
+    monkeypatch.setitem(sys.modules, "tests.holes.test_format", sys.modules[__name__])
     for key, raw in json.loads(FIXTURE.read_text()).items():
         server.set(key, bytes.fromhex(raw))
     hit, fragment = site.visitor("ann").get(), site.visitor("bob").request("post")

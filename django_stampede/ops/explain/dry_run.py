@@ -11,7 +11,7 @@ from django_stampede.core.capture import Capture, capturing
 from django_stampede.core.tables_read import tables_in
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.scope import Scope
-from django_stampede.holes.stored import Block, Holes
+from django_stampede.holes.stored import Holes, NodeHole
 from django_stampede.hooks import private, tracing
 from django_stampede.ops.explain.trace import Query, Stage, Trace
 from django_stampede.pages.outcome import Outcome, rendered
@@ -70,12 +70,12 @@ class DryRun:
         """As on a hit, which has none of the render's rows. Calls would count as a visit."""
         scope = Scope(visit.request)
         places = Holes.loads(holes.dumps()).places
-        fillings = [Filling(Holes([at]), scope) for at in places if isinstance(at[1], Block)]
+        fillings = [Filling(Holes([at]), scope) for at in places if isinstance(at[1], NodeHole)]
         blocks = []
         for filling in fillings:
             with self._stage("holes") as queries:
                 await visit.handle.executor.call(filling.texts)
-            blocks.append((filling.wheres[0].replace(", line ", ":"), queries))
+            blocks.append((filling.locations[0].replace(", line ", ":"), queries))
         return blocks
 
     @contextmanager
