@@ -1,11 +1,14 @@
 """System checks for the CACHES, STAMPEDE_PAGES and MIDDLEWARE settings."""
 
 from collections.abc import Iterator, Mapping
+from itertools import dropwhile
 from typing import Any
 
 from django.conf import settings
 from django.core.cache.backends.dummy import DummyCache
 from django.core.checks import CheckMessage, Error, Warning
+from django.core.exceptions import ImproperlyConfigured
+from django.middleware.cache import FetchFromCacheMiddleware, UpdateCacheMiddleware
 from django.utils.module_loading import import_string
 from django_redis.client import DefaultClient, HerdClient
 
@@ -73,13 +76,13 @@ def _check_cache(alias: str, given: Mapping[str, Any]) -> Iterator[CheckMessage]
         )
     if is_subclass(options.get("CLIENT_CLASS"), HerdClient):
         yield Error(f"{name}: {HERD_CLIENT_PROBLEM}", id="stampede.E003")
-    if _overrides_get_client(options.get("CLIENT_CLASS")):
-        yield Warning(
+    if _overrides_get_client(options.get("CLIENT_CLASS")) and not _is_silenced("W003"):
+        yield Error(
             f"{name} has a CLIENT_CLASS with its own get_client(). Inherited methods follow it, "
             "but remember(), flexible(), pages and locks use LOCATION. If the two differ, "
             "delete() misses what those store.",
             hint="Give each server a cache alias. If they do not differ, silence this check.",
-            id="stampede.W003",
+            id="stampede.E011",
         )
     if options.get("CONNECTION_POOL_KWARGS", {}).get("decode_responses"):
         yield Error(
@@ -102,32 +105,56 @@ def check_pages(**kwargs: Any) -> list[CheckMessage]:
         site = conf.load(SiteSettings, getattr(settings, "STAMPEDE_PAGES", {}), "STAMPEDE_PAGES")
     except conf.InvalidSettings as error:
         return [Error(problem, id="stampede.E006") for problem in error.problems]
-    return list(_check_middleware(list(settings.MIDDLEWARE or ()), site.cache))
+    return [*_check_stack(), *_check_page_cache(site.cache)]
 
 
-def _check_middleware(stack: list[str], alias: str) -> Iterator[CheckMessage]:
+def refuse_unsafe_stack() -> None:
+    """For the middleware, as a web server runs no checks and these errors would leak pages."""
+    for error in _check_stack():
+        if not error.is_silenced():
+            raise ImproperlyConfigured(f"{error.msg} {error.hint} ({error.id})")
+
+
+def _is_silenced(warning: str) -> bool:
+    """By the id that an error had while it was a warning."""
+    return f"stampede.{warning}" in settings.SILENCED_SYSTEM_CHECKS
+
+
+def _from_our_middleware_on() -> list[str]:
+    """The end of MIDDLEWARE. Empty if ours is not in it."""
     ours = import_string(MIDDLEWARE)
-    positions = [index for index, path in enumerate(stack) if is_subclass(path, ours)]
-    if not positions:
+    return list(dropwhile(lambda path: not is_subclass(path, ours), settings.MIDDLEWARE or ()))
+
+
+def _check_stack() -> Iterator[CheckMessage]:
+    stack = _from_our_middleware_on()
+    if not stack:
         return
-    later = stack[positions[0] + 1 :]
-    if later:
+    if len(stack) > 1:
         yield Error(
             f"FlexibleCacheMiddleware is not last in MIDDLEWARE, so a hit would skip the view "
-            f"checks of {', '.join(later)}.",
+            f"checks of {', '.join(stack[1:])}.",
             hint="Move it to the end.",
             id="stampede.E007",
         )
+    djangos = (UpdateCacheMiddleware, FetchFromCacheMiddleware)
+    has_djangos = any(is_subclass(path, each) for path in settings.MIDDLEWARE for each in djangos)
+    if has_djangos and not _is_silenced("W002"):
+        yield Error(
+            "Django's own cache middleware is installed too. It would share pages that are "
+            "personal, and serve those that were invalidated.",
+            hint="Remove UpdateCacheMiddleware and FetchFromCacheMiddleware.",
+            id="stampede.E010",
+        )
+
+
+def _check_page_cache(alias: str) -> Iterator[CheckMessage]:
+    if not _from_our_middleware_on():
+        return
     backend = settings.CACHES.get(alias, {}).get("BACKEND")
     if not (is_subclass(backend, StampedeBackend) or is_subclass(backend, DummyCache)):
         yield Error(
             f"FlexibleCacheMiddleware cannot use the cache {alias!r}, which is a {backend}.",
             hint=f'Set CACHES["{alias}"]["BACKEND"] to "django_stampede.cache.StampedeCache".',
             id="stampede.E008",
-        )
-    if any(path.startswith("django.middleware.cache.") for path in stack):
-        yield Warning(
-            "Django's own cache middleware is installed too, and follows none of our rules.",
-            hint="Remove UpdateCacheMiddleware and FetchFromCacheMiddleware.",
-            id="stampede.W002",
         )

@@ -7,6 +7,7 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest
 
 from django_stampede import hooks
+from django_stampede.checks import refuse_unsafe_stack
 from django_stampede.conf.pages import site_settings
 from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.counting import count_request
@@ -31,6 +32,7 @@ class FlexibleCacheMiddleware:
     async_capable = True
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        refuse_unsafe_stack()
         hooks.install()
         self.get_response = get_response
         self._is_async = iscoroutinefunction(get_response)

@@ -13,9 +13,11 @@ from django.conf import settings
 from django.core.signals import setting_changed
 from django.http import HttpRequest
 from django.utils import timezone
+from django.utils.functional import cached_property
 
 from django_stampede.conf import parsing
 from django_stampede.conf.lifetimes import Ttl, is_pair, parse_lifetime
+from django_stampede.conf.release import default_release
 from django_stampede.hooks.request import meta_name
 from django_stampede.keying import digest
 
@@ -62,11 +64,10 @@ def _tests(value: object, name: str) -> tuple[Callable[[HttpRequest], object], .
     return found
 
 
-def _key_suffix(value: object, name: str) -> str:
+def _release(value: object, name: str) -> str | None:
     if value is not None and type(value) not in (str, int):
         raise TypeError(f"{name} must be a string, such as a commit id, not {value!r}.")
-    text = "" if value is None else str(value).strip()
-    return text and f".{digest(text)[:16]}"
+    return None if value is None else str(value).strip()
 
 
 # What advertising, analytics and mail services add to a link.
@@ -93,8 +94,18 @@ class SiteSettings:
     vary_headers: tuple[str, ...] = parsing.option((), _headers)
     ignore_headers: frozenset[str] = parsing.option(frozenset(), _headers_or_keys)
     shared_attributes: frozenset[str] = parsing.option(frozenset(), _names)
-    release: str = parsing.option("", _key_suffix)
+    release: str | None = parsing.option(None, _release)
     auto_holes: bool = parsing.option(True, parsing.flag)  # accepted, and without effect
+
+    @property
+    def release_name(self) -> str:
+        return default_release() if self.release is None else self.release
+
+    @cached_property
+    def key_suffix(self) -> str:
+        """What the release adds to the key of each page and fragment."""
+        name = self.release_name
+        return name and f".{digest(name)[:16]}"
 
 
 @cache

@@ -124,7 +124,7 @@ async def serve_fragment(
     tracer = current_tracer()
     if tracer:
         return await _explain(handle, name, options, make_body(), tracer)
-    own_name = f"{options.tags[0]}.{locale[0]}.{locale[1]}{site_settings().release}"
+    own_name = f"{options.tags[0]}.{locale[0]}.{locale[1]}{site_settings().key_suffix}"
     own_key = handle.make_key(own_name, None, None)
     found = await lookup(reader, own_key, name, options)
     if type(found) is Fresh and type(found.value) is str and not found.entry.visitor_reads:

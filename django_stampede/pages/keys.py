@@ -75,8 +75,8 @@ def page_key(request: HttpRequest, policy: PagePolicy, address: Address, extra: 
     parts = address, policy.view, policy.key_prefix, active_locale()
     if site.vary_cookies or extra:
         cookies = [request.COOKIES.get(name) for name in site.vary_cookies]
-        return _key_of(*parts, cookies, extra and spell(extra)) + site.release
-    return _plain_key_of(*parts) + site.release
+        return _key_of(*parts, cookies, extra and spell(extra)) + site.key_suffix
+    return _plain_key_of(*parts) + site.key_suffix
 
 
 def _key_of(address: Address, *others: object) -> str:

@@ -30,6 +30,7 @@ def remember(request, response, group):
 
 @pytest.fixture
 def view(site, settings, configure):
+    settings.STAMPEDE_PAGES = {"RELEASE": ""}
     configure(params={"KEY_PREFIX": "h3"})
     install(settings, TEMPLATES)
     group, load = Group.objects.create(pk=7, name="cooks"), Loader("süß")

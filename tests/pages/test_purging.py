@@ -100,7 +100,7 @@ def test_a_refresh_keeps_the_added_tags(site, cache):
     [invalidate_pages, lambda: (invalidate_url("/page/"), invalidate_fragment("side"))],
 )
 def test_releases_keep_their_own_and_invalidations_reach_all(site, settings, invalidate):
-    page, releases = site.page(), [None, "a1", "b2"]
+    page, releases = site.page(), [None, "", "a1", "b2"]
 
     def seen(text):
         for release in releases:

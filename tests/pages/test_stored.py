@@ -13,7 +13,8 @@ FIXTURE = Path(__file__).parent.parent / "fixtures" / "page-format-2.json"
 
 
 @pytest.mark.parametrize(("through", "flavour"), [("middleware", "sync")])
-def test_what_format_2_stored_still_opens(site, configure, server):
+def test_what_format_2_stored_still_opens(site, configure, server, settings):
+    settings.STAMPEDE_PAGES = {"RELEASE": ""}
     configure(params={"KEY_PREFIX": "p2"})
     for key, raw in json.loads(FIXTURE.read_text()).items():
         server.set(key, bytes.fromhex(raw))

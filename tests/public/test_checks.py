@@ -6,6 +6,8 @@ import sys
 import pytest
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.core.handlers.wsgi import WSGIHandler
+from django.middleware.cache import UpdateCacheMiddleware
 from django_redis.client import DefaultClient
 
 import django_stampede
@@ -15,6 +17,10 @@ from tests.support.site import MIDDLEWARE
 class PerTenant(DefaultClient):
     def get_client(self, write=True, tried=None):
         return self.connect(1)
+
+
+class OwnUpdate(UpdateCacheMiddleware):
+    pass
 
 
 def found():
@@ -37,7 +43,7 @@ def found():
         ({"options": {"STAMPEDE": {}}}, "E002"),
         ({"options": {"CLIENT_CLASS": "django_redis.client.HerdClient"}}, "flexible"),
         ({"options": {"CONNECTION_POOL_KWARGS": {"decode_responses": True}}}, "E004"),
-        ({"options": {"CLIENT_CLASS": f"{__name__}.PerTenant"}}, "W003"),
+        ({"options": {"CLIENT_CLASS": f"{__name__}.PerTenant"}}, "E011"),
     ],
 )
 def test_a_wrong_cache_setting_is_named(configure, given, expected):
@@ -78,6 +84,23 @@ def test_the_middleware_must_be_last_and_have_our_backend(settings):
     settings.MIDDLEWARE = [MIDDLEWARE, *settings.MIDDLEWARE]
     settings.CACHES = {"default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}}
     assert [message[:13] for message in found()] == ["stampede.E007", "stampede.E008"]
+
+
+@pytest.mark.parametrize(
+    ("stack", "error", "silenced"),
+    [
+        ([MIDDLEWARE, "django.middleware.common.CommonMiddleware"], "E007", "E007"),
+        (["django.middleware.cache.FetchFromCacheMiddleware", MIDDLEWARE], "E010", "E010"),
+        ([f"{__name__}.OwnUpdate", MIDDLEWARE], "E010", "W002"),
+    ],
+)
+def test_a_server_does_not_start_with_a_stack_that_would_leak(settings, stack, error, silenced):
+    settings.MIDDLEWARE = stack
+    assert [message[:13] for message in found()] == [f"stampede.{error}"]
+    with pytest.raises(ImproperlyConfigured, match=error):
+        WSGIHandler()
+    settings.SILENCED_SYSTEM_CHECKS = [f"stampede.{silenced}"]
+    WSGIHandler()
 
 
 def test_importing_reads_no_settings_and_no_submodule_has_an_exports_name():

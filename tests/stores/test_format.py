@@ -18,6 +18,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def test_what_version_1_stored_still_opens(configure, server, settings):
+    settings.STAMPEDE_PAGES = {"RELEASE": ""}
     cache = configure(params={"KEY_PREFIX": "v1"})
     for key, raw in json.loads((FIXTURES / "format-1.json").read_text()).items():
         server.set(key, bytes.fromhex(raw))

@@ -29,7 +29,8 @@ square = memoize(None)(square)
 
 
 @pytest.fixture
-def released(configure, server):
+def released(configure, server, settings):
+    settings.STAMPEDE_PAGES = {"RELEASE": ""}
     cache = configure(params={"KEY_PREFIX": "fc12d01"})
     for key, raw in json.loads(FIXTURE.read_text()).items():
         server.set(key, bytes.fromhex(raw))

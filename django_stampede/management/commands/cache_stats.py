@@ -6,6 +6,7 @@ from typing import Any
 from django.core.cache import DEFAULT_CACHE_ALIAS, caches
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from django_stampede.conf.pages import site_settings
 from django_stampede.core.counts import HOURS_KEPT
 from django_stampede.locmem import LocMemStampedeCache
 from django_stampede.management.output import write
@@ -47,7 +48,9 @@ class Command(BaseCommand):
                 "LocMemStampedeCache keeps its statistics in each process, so this command cannot "
                 "see the server's. The admin page can.",
             )
+        release = site_settings().release_name
         if options["json"]:
-            write(self.stdout, json.dumps(as_data(summary)))
+            write(self.stdout, json.dumps({**as_data(summary), "release": release}))
         else:
-            write(self.stdout, "\n".join(map(printable, lines(summary))))
+            report = [*lines(summary), "", f"Release: {release or 'none'}"]
+            write(self.stdout, "\n".join(map(printable, report)))

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from django_stampede.conf.pages import site_settings
 from django_stampede.runtime.primitives import clock
 
 MAX_SLOWEST = 5
@@ -80,6 +81,7 @@ class WarmReport:
             "not_stored": self._listed("skipped"),
             "warnings": self._listed("warning"),
             "expiry": self._histogram(),
+            "release": site_settings().release_name,
         }
 
     def _listed(self, outcome: str) -> list[dict[str, str]]:
@@ -110,6 +112,7 @@ class WarmReport:
             f"{'Interrupted. ' if self.interrupted else ''}{did}, skipped {data['skipped']}, "
             f"failed {data['failed']} in {data['seconds']:.1f} s."
         )
+        yield printable(f"Release: {data['release'] or 'none'}")
         if data["slowest"]:
             yield "\nSlowest:"
         for item in data["slowest"]:
