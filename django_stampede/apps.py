@@ -13,7 +13,7 @@ from django_stampede import hooks
 from django_stampede.checks import check_caches, check_pages
 from django_stampede.conf.pages import site_settings
 from django_stampede.conf.release import forget_release
-from django_stampede.tracking.checks import check_tracking
+from django_stampede.tracking.policy import check_tracking
 
 
 class StampedeConfig(AppConfig):

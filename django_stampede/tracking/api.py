@@ -10,7 +10,8 @@ from django.db.models import Model
 
 from django_stampede.core.capture import Capture, capturing
 from django_stampede.core.database import Write
-from django_stampede.tracking.listening import observer_of, tracked_aliases
+from django_stampede.tracking.listening import observer_of
+from django_stampede.tracking.policy import tracked_aliases
 from django_stampede.tracking.schema import current_schema, link_tables_of, tables_of
 
 ModelArg = type[Model] | Model | str
@@ -32,6 +33,7 @@ def depends_on(*models: ModelArg) -> None:
 
 
 def note_read(model: type[Model], alias: str | None) -> None:
+    """Count a model as read from this database, or with None from the router's choice."""
     if tracked_aliases():
         connection = connections[alias or router.db_for_read(model)]
         observer_of(connection).read(frozenset(tables_of(model)))

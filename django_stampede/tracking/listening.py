@@ -1,10 +1,8 @@
-"""Where tracking hears from Django: statements, transactions, and changes to the models."""
+"""Where tracking hears from Django: statements, transactions, responses and changed models."""
 
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import AsyncIterator, Iterator
 
 from django.apps import apps
-from django.conf import settings
 from django.core.cache import caches
 from django.core.signals import setting_changed
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -12,27 +10,19 @@ from django.db.backends.signals import connection_created
 from django.db.backends.utils import CursorWrapper
 from django.db.models import Model
 from django.db.models.signals import class_prepared
+from django.http import FileResponse, StreamingHttpResponse
 
-from django_stampede.core.capture import Capture, open_captures, within_request
+from django_stampede.core.capture import Capture, capturing, open_captures, within_request
 from django_stampede.core.database import Write
 from django_stampede.hooks import events
 from django_stampede.hooks.stack import calling_line
 from django_stampede.tracking.observer import Observer, statements_in
+from django_stampede.tracking.policy import tracked_aliases
 from django_stampede.tracking.schema import current_schema
 from django_stampede.tracking.statements import Statement, forget_statements
 from django_stampede.tracking.tracker import TableTracker
 
 _OBSERVER = "stampede_observer"
-
-
-@cache
-def tracked_aliases() -> tuple[str, ...]:
-    stampede = {alias: given.get("STAMPEDE") for alias, given in settings.CACHES.items()}
-    return tuple(
-        alias
-        for alias, given in stampede.items()
-        if isinstance(given, Mapping) and given.get("TRACK") not in (None, False)
-    )
 
 
 def report(writes: frozenset[Write]) -> None:
@@ -41,9 +31,11 @@ def report(writes: frozenset[Write]) -> None:
         return
     backends = [caches[alias] for alias in tracked_aliases()]
     trackers = [each.handle().runtime.tracker for each in backends if hasattr(each, "handle")]
-    # Race: one cache has been told, and builds an entry from a part in another that has not.
-    # So those that were told early are told again.
-    for tracker in (*trackers, *trackers[-2::-1]):
+    # Race: this writer has told cache A, but not yet cache B. A reader rebuilds a page in A from an
+    # old fragment that is still a hit in B. So after the last cache, the others are told again.
+    # Test: test_an_entry_built_between_two_caches_reports_is_outdated
+    second_round = reversed(trackers[:-1])
+    for tracker in (*trackers, *second_round):
         if isinstance(tracker, TableTracker):
             tracker.report(writes)
 
@@ -94,6 +86,37 @@ def _on_view_starting() -> None:
     captures = within_request(open_captures.get())
     if captures and captures[0].kind == "request":
         captures[0].database.start_view()
+
+
+def keep_reading(response: object, capture: Capture) -> None:
+    """Have each chunk of a streamed body made inside the request's capture.
+
+    The body is made after the handler has returned, yet it can show rows that the view loaded.
+    """
+    # A file shows no rows, and the server could no longer send a wrapped one by itself.
+    if isinstance(response, StreamingHttpResponse) and not isinstance(response, FileResponse):
+        body = response.streaming_content
+        response.streaming_content = (
+            _achunks(body, capture) if isinstance(body, AsyncIterator) else _chunks(body, capture)
+        )
+
+
+def _chunks(body: Iterator[bytes], capture: Capture) -> Iterator[bytes]:
+    while True:
+        with capturing(capture):
+            chunk = next(body, None)
+        if chunk is None:
+            return
+        yield chunk
+
+
+async def _achunks(body: AsyncIterator[bytes], capture: Capture) -> AsyncIterator[bytes]:
+    while True:
+        with capturing(capture):
+            chunk = await anext(body, None)
+        if chunk is None:
+            return
+        yield chunk
 
 
 def _on_setting_changed(*, setting: str, **kwargs: object) -> None:

@@ -1,4 +1,4 @@
-"""A process's copy of a ledger."""
+"""This process's copy of a ledger, so that a hit need not read the whole ledger from Redis."""
 
 import threading
 from collections import deque
@@ -17,16 +17,23 @@ READINGS_KEPT = 256
 
 
 class LedgerSnapshot(NamedTuple):
-    """Every write up to one position. While the clock stands, no watched table has a later one."""
+    """Every write up to one position.
+
+    A write to a *watched* table changes the ledger's clock. So as long as Redis gives the same
+    clock, the snapshot is complete for those tables.
+    """
 
     position: Position
     clock: bytes
-    written: Mapping[str, int]
+    written: Mapping[str, int]  # each table's stamp
     watched: frozenset[str]
-    newest: dict[bytes, int]  # a memo: the last write to each list of tables, all of them watched
+    # The result of `newest_write` for each list of tables, if all of them are watched.
+    newest: dict[bytes, int]
 
     def changed(self, tables_read: TablesRead) -> frozenset[str]:
-        as_of, written = tables_read.as_of, self.written
+        """Those of an entry's tables that were written after it read them."""
+        as_of = tables_read.as_of
+        written = self.written
         if tables_read.epoch != self.position.epoch or written.get(EVERYTHING, 0) > as_of:
             return tables_read.tables
         if self.newest_write(tables_read) <= as_of:
@@ -37,7 +44,8 @@ class LedgerSnapshot(NamedTuple):
         return max(self.written.get(table, 0) for table in (EVERYTHING, *tables))
 
     def newest_write(self, tables_read: TablesRead) -> int:
-        if (stamp := self.newest.get(tables_read.listed)) is None:
+        stamp = self.newest.get(tables_read.listed)
+        if stamp is None:
             stamp = self.last_write(tables_read.tables)
             if tables_read.tables <= self.watched:
                 if len(self.newest) >= MAX_MEMOS:
@@ -46,6 +54,7 @@ class LedgerSnapshot(NamedTuple):
         return stamp
 
     def after(self, news: News, watched: frozenset[str]) -> "LedgerSnapshot":
+        """This snapshot, brought up to date with a reply from the ledger."""
         if news.position.epoch != self.position.epoch:
             return LedgerSnapshot(news.position, news.clock, news.written, watched, {})
         watched = self.watched if watched <= self.watched else self.watched | watched
@@ -74,13 +83,18 @@ class Mirror:
     async def sync(
         self, store: LedgerStore, written: Collection[str] = (), watch: Collection[str] = ()
     ) -> tuple[LedgerSnapshot, Reading]:
-        known, watched = self.snapshot, frozenset((EVERYTHING, *watch))
+        """In one round trip: stamp tables, start to watch others, and fetch what is new."""
+        known = self.snapshot
+        watched = frozenset((EVERYTHING, *watch))
         news = await store.sync_ledger(known.position, written, watched)
-        snapshot, reading = known.after(news, watched), Reading(news.position, clock())
+        snapshot = known.after(news, watched)
+        reading = Reading(news.position, clock())
         with self._lock:
             latest = self.snapshot
             if latest.position.epoch == news.position.epoch and latest is not known:
-                # Race: replies overtake each other. The later snapshot holds all of the earlier.
+                # Race: a writer's reply overtakes a reader's earlier one. Keeping the reader's
+                # would make the process forget that write, so the later position wins.
+                # Test: test_a_late_reply_does_not_make_the_mirror_forget_a_write
                 later = max(latest, snapshot, key=lambda each: each.position)
                 snapshot = later._replace(watched=latest.watched | snapshot.watched)
             self.snapshot = snapshot
@@ -92,8 +106,11 @@ class Mirror:
         (epoch, stamp), heard_at = reading
         if moment >= heard_at:
             return stamp
+        # Stamps follow Redis' time, so count back from the reading. An earlier reading may give a
+        # higher stamp that is just as safe.
         estimate = stamp - int((heard_at - moment) * STAMPS_PER_SECOND) - 2 * RESOLUTION
         with self._lock:
             earlier = next((r for r in reversed(self._readings) if r.heard_at <= moment), None)
-        is_known = earlier is not None and earlier.position.epoch == epoch
-        return max(estimate, earlier.position.stamp) if earlier and is_known else estimate
+        if earlier is None or earlier.position.epoch != epoch:
+            return estimate
+        return max(estimate, earlier.position.stamp)

@@ -1,11 +1,13 @@
-"""The `TRACK` setting, with its labels turned into tables and columns."""
+"""The `TRACK` setting: which caches have it, and its labels as tables and columns."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from django.apps import apps
 from django.conf import settings
+from django.core.checks import CheckMessage, Error
 from django.db.models import Field, Model
 
 from django_stampede import conf
@@ -17,6 +19,17 @@ from django_stampede.tracking.schema import (
     plain_name,
     table_of,
 )
+
+
+@cache
+def tracked_aliases() -> tuple[str, ...]:
+    """The caches that are told of writes."""
+    stampede = {alias: given.get("STAMPEDE") for alias, given in settings.CACHES.items()}
+    return tuple(
+        alias
+        for alias, given in stampede.items()
+        if isinstance(given, Mapping) and given.get("TRACK") not in (None, False)
+    )
 
 
 class _Target(NamedTuple):
@@ -65,17 +78,27 @@ class TrackPolicy:
                 self._ignored.add(table)
 
     def tracked(self, tables: Iterable[str]) -> set[str]:
+        """Those of the tables that are not ignored as a whole."""
         return set(tables) - self._ignored
 
     def counts(self, write: Write) -> bool:
+        """Whether this write outdates anything."""
         if write.table in self._ignored:
             return False
         ignored = self._ignored_columns.get(write.table)
         return not (ignored and write.columns and write.columns <= ignored)
 
     def changed_by(self, writes: Iterable[Write]) -> set[str]:
+        """The tables to stamp for these writes."""
         written = {write.table for write in writes if self.counts(write)}
         return self.tracked(current_schema().with_views(written)) - {""}
+
+    def changes_any(self, writes: Collection[Write], tables: Collection[str]) -> bool:
+        """Whether these writes outdate an entry that read these tables."""
+        if not (writes and tables):
+            return False
+        changed = self.changed_by(writes)
+        return EVERYTHING in changed or not changed.isdisjoint(tables)
 
     def max_lag(self, table: str) -> float:
         return self._lags.get(table, self._lags.get(EVERYTHING, 0.0))
@@ -84,9 +107,28 @@ class TrackPolicy:
         return self._replica_lags.get(alias, 0.0)
 
 
+def check_tracking(**kwargs: object) -> list[CheckMessage]:
+    """The system check for labels that name nothing."""
+    return [
+        Error(problem, id="stampede.E009")
+        for alias in tracked_aliases()
+        for problem in _wrong_labels(alias)
+    ]
+
+
+def _wrong_labels(alias: str) -> Iterator[str]:
+    name = f'CACHES["{alias}"]["STAMPEDE"]["TRACK"]'
+    try:
+        given = conf.load(conf.TrackSettings, settings.CACHES[alias]["STAMPEDE"]["TRACK"], name)
+    except conf.InvalidSettings:
+        return  # E001 has them
+    yield from (f"{name}: {problem}" for problem in TrackPolicy(given).problems)
+
+
 def labels_to_ignore(write: Write) -> list[str]:
     """What IGNORE would need for this write not to count."""
-    if (model := current_schema().models.get(write.table)) is None:
+    model = current_schema().models.get(write.table)
+    if model is None:
         return []
     fields = [f for f in model._meta.local_fields if not f.primary_key]
     names = [
@@ -108,7 +150,8 @@ def _always_ignored() -> Iterable[_Target]:
 def _target_of(label: str) -> _Target:
     app_label, _, rest = label.partition(".")
     model_name, _, field_name = rest.partition(".")
-    if (app := apps.app_configs.get(app_label)) is None:
+    app = apps.app_configs.get(app_label)
+    if app is None:
         hint = conf.suggest(app_label, tuple(apps.app_configs))
         raise LookupError(f"no installed app has the label {app_label!r}.{hint}")
     models = {model.__name__: model for model in app.get_models(include_auto_created=True)}
@@ -127,9 +170,11 @@ def _field_target(model: type[Model], name: str) -> _Target:
     fields: dict[str, Field[object, object]] = {
         field.name: field for field in (*model._meta.concrete_fields, *model._meta.many_to_many)
     }
-    if (field := fields.get(name)) is None:
+    field = fields.get(name)
+    if field is None:
         hint = conf.suggest(name, tuple(fields))
         raise LookupError(f"{model._meta.label} has no field {name!r}.{hint}")
-    if link := getattr(field.remote_field, "through", None):
+    link = getattr(field.remote_field, "through", None)
+    if link:
         return _Target({table_of(link)})
     return _Target({table_of(field.model)}, plain_name(field.column or ""))

@@ -19,13 +19,14 @@ from django_stampede.runtime.executors import drive
 from django_stampede.tracking.backlog import UnsentTables
 from django_stampede.tracking.mirror import LedgerSnapshot, Mirror, Reading
 from django_stampede.tracking.policy import TrackPolicy
-from django_stampede.tracking.recording import Recorded, touches
+from django_stampede.tracking.recording import TrackedBuild
 from django_stampede.tracking.schema import EVERYTHING
 from django_stampede.tracking.transactions import pending_writes, writing
 
 
 def tracker_for(runtime: Runtime) -> "TableTracker | None":
-    if (given := runtime.settings.track) is None:
+    given = runtime.settings.track
+    if given is None:
         return None
     if apps.apps_ready and not apps.is_installed("django_stampede"):
         raise ImproperlyConfigured(
@@ -35,13 +36,20 @@ def tracker_for(runtime: Runtime) -> "TableTracker | None":
 
 
 class TableTracker:
-    """The core's `Tracker`. Entries built during an outage have a ledger of their own."""
+    """The core's `Tracker`.
+
+    Entries that are built during an outage are kept in the fallback store, in this process. That
+    store has a ledger of its own, and so there are two mirrors.
+    """
 
     def __init__(
         self, given: conf.TrackSettings, store: LedgerStore, fallback: LedgerStore
     ) -> None:
-        self._given, self._store, self._fallback = given, store, fallback
-        self._mirror, self._fallback_mirror = Mirror(), Mirror()
+        self._given = given
+        self._store = store
+        self._mirror = Mirror()
+        self._fallback = fallback
+        self._fallback_mirror = Mirror()
         self._backlog = UnsentTables(lambda: drive(self._sync(store)))
 
     @cached_property
@@ -52,7 +60,8 @@ class TableTracker:
 
     def report(self, writes: Collection[Write]) -> None:
         """Stamp what has been committed. A writer is never failed by its cache."""
-        if not (tables := self.policy.changed_by(writes)):
+        tables = self.policy.changed_by(writes)
+        if not tables:
             return
         drive(self._fallback.sync_ledger(self._fallback_mirror.snapshot.position, tables, ()))
         try:
@@ -79,50 +88,62 @@ class TableTracker:
     # Judging
 
     def is_current(self, tables_read: TablesRead, clock: bytes | None) -> bool:
+        # The backlog comes before the mirror, for the reason given in `_changed`.
+        if self._backlog.tables or writing.get():
+            return False
         known = self._mirror.snapshot
         return (
             clock == known.clock
             and known.newest.get(tables_read.listed, math.inf) <= tables_read.as_of
             and tables_read.epoch == known.position.epoch
             and tables_read.refresh_at == math.inf
-            and not (self._backlog.tables or writing.get())
         )
 
     async def judge(
         self, store: LedgerStore, entries: Sequence[Entry], clock: bytes | None
     ) -> list[Entry]:
-        all_tables_read = [entry.tables_read for entry in entries if entry.tables_read]
-        await self._catch_up(store, frozenset().union(*(f.tables for f in all_tables_read)), clock)
+        tables_of_each = [entry.tables_read.tables for entry in entries if entry.tables_read]
+        await self._catch_up(store, frozenset().union(*tables_of_each), clock)
         return [self._judged(entry) for entry in entries]
 
     async def has_changed(self, store: LedgerStore, tables_read: TablesRead) -> bool:
         await self._catch_up(store, tables_read.tables, None)
-        return self._limits(tables_read, self._changed(tables_read)[1])[1] <= time.time()
+        _, changed = self._changed(tables_read)
+        _, deadline = self._limits(tables_read, changed)
+        return deadline <= time.time()
 
     async def _catch_up(
         self, store: LedgerStore, tables: frozenset[str], clock: bytes | None
     ) -> None:
+        """Ask the ledger, unless the clock shows that the mirror is complete for these tables."""
         known = self._mirror.snapshot
         is_behind = clock != known.clock or not tables <= known.watched or self._backlog.tables
         if is_behind or store is self._fallback:
             await self._sync(store, watch=tables)
 
     def _judged(self, entry: Entry) -> Entry:
-        if (tables_read := entry.tables_read) is None:
+        tables_read = entry.tables_read
+        if tables_read is None:
             return entry
         if self.has_pending_writes(tables_read):
             return entry.marked(invalid=True)
-        refresh_at, deadline = self._limits(tables_read, self._changed(tables_read)[1])
-        if (now := time.time()) < refresh_at:
+        _, changed = self._changed(tables_read)
+        refresh_at, deadline = self._limits(tables_read, changed)
+        now = time.time()
+        if now < refresh_at:
             return entry
         return entry.marked(invalid=now >= deadline)
 
     def _changed(self, tables_read: TablesRead) -> tuple[Position, frozenset[str]]:
-        """The tables that were written between the entry's fence and that position."""
-        # Race: the backlog is sent and emptied. So look at it before the snapshot.
-        unsent, snapshot = self._backlog.tables, self._mirror.snapshot
-        if tables_read.epoch == (own := self._fallback_mirror.snapshot).position.epoch:
-            return own.position, own.changed(tables_read)
+        """The mirror's position, and which of the entry's tables were written up to there."""
+        # Race: the retrying thread moves a write from the backlog to the mirror while a reader
+        # looks at both. A reader who looked at the mirror first would find it in neither.
+        # Test: test_a_write_that_leaves_the_backlog_during_a_read_is_not_missed
+        unsent = self._backlog.tables
+        snapshot = self._mirror.snapshot
+        fallback = self._fallback_mirror.snapshot
+        if tables_read.epoch == fallback.position.epoch:
+            return fallback.position, fallback.changed(tables_read)
         changed = snapshot.changed(tables_read)
         if unsent:
             changed |= (
@@ -134,9 +155,11 @@ class TableTracker:
         """From when the entry is to be refreshed, and from when it may not be served."""
         if not changed:
             return tables_read.refresh_at, tables_read.deadline
-        if (lag := tables_read.max_lag) < 0:
+        lag = tables_read.max_lag
+        if lag < 0:  # the entry has none of its own
             lag = min(map(self.policy.max_lag, changed))
-        since = tables_read.read_at if lag else -math.inf  # whatever its writer's clock said
+        # With no lag it ends at once, even if the clock of the host that built it is ahead.
+        since = tables_read.read_at if lag else -math.inf
         return min(tables_read.refresh_at, since + lag / 2), min(tables_read.deadline, since + lag)
 
     def outdated_by(self, tables_read: TablesRead) -> tuple[str, ...]:
@@ -147,7 +170,7 @@ class TableTracker:
             return False
         if tables_read is None:
             return bool(self.policy.changed_by(pending_writes()))
-        return touches(self.policy, pending_writes(), tables_read.tables)
+        return self.policy.changes_any(pending_writes(), tables_read.tables)
 
     # Building
 
@@ -155,21 +178,23 @@ class TableTracker:
         capture = current_capture()
         if capture is None:
             return
-        (position, changed), now = self._changed(tables_read), time.time()
+        position, changed = self._changed(tables_read)
+        now = time.time()
         refresh_at, deadline = self._limits(tables_read, changed)
         own = Position(tables_read.epoch, tables_read.as_of)
-        if changed and now >= deadline:  # it was overtaken, and so is what is built from it
+        if changed and now >= deadline:  # it is outdated, and so is what is built from it
             age = Age(own, tables_read.read_at, tables_read.refresh_at, tables_read.deadline)
         else:
-            # It is as good as one built now. With its own fence, a page would be outdated by
+            # It is as good as one built now. With its own stamp, a page would be outdated by
             # every write to the page's other tables since this part was built.
             latest = max(position, own) if position.epoch == own.epoch else position
             age = Age(latest, now, refresh_at, deadline)
         capture.database.add_part(Part(self, tables_read.listed, tables_read.is_output), age)
 
-    async def record(self, store: LedgerStore, max_lag: float | None) -> Recorded:
-        # Race: a write commits while the callback runs, or between its query and its commit.
-        # Writers stamp after they commit, so a write that it missed has a stamp above this one.
+    async def record(self, store: LedgerStore, max_lag: float | None) -> TrackedBuild:
+        # Race: a writer commits after the callback's query, but before its result is stored. This
+        # stamp is taken before the callback, and the writer's after its commit, so that is higher.
+        # Test: test_a_write_during_the_callback_outdates_its_result
         snapshot, start = await self._sync(store)
         mirror = self._fallback_mirror if store is self._fallback else self._mirror
-        return Recorded(self.policy, mirror, self, snapshot, start, max_lag)
+        return TrackedBuild(self.policy, mirror, self, snapshot, start, max_lag)

@@ -11,7 +11,7 @@ class Transaction:
     def __init__(self) -> None:
         self.began: float | None = None  # its first statement, which may have fixed its snapshot
         self.writes: frozenset[Write] = frozenset()
-        self.was_reported = False  # then undoing them is a write as well
+        self.was_reported = False  # as in a TestCase; undoing the writes is then a write too
         self._savepoints: list[tuple[str, set[Write]]] = [("", set())]  # each with what followed
 
     def add(self, writes: frozenset[Write]) -> None:
@@ -41,13 +41,18 @@ class Transaction:
         return frozenset()
 
     def end(self) -> None:
-        self.began, self.writes, self._savepoints = None, frozenset(), [("", set())]
+        self.began = None
+        self.writes = frozenset()
+        self._savepoints = [("", set())]
         self.was_reported = False
-        if self in (known := writing.get()):
+        known = writing.get()
+        if self in known:
             writing.set(tuple(other for other in known if other is not self))
 
     def show_to_caller(self) -> None:
-        if self not in (known := writing.get()):
+        """Have `pending_writes()` include this transaction's, in the caller's context."""
+        known = writing.get()
+        if self not in known:
             writing.set((*(other for other in known if other.writes), self))
 
 
@@ -57,4 +62,5 @@ writing: ContextVar[tuple[Transaction, ...]] = ContextVar("stampede.writing", de
 
 
 def pending_writes() -> frozenset[Write]:
+    """What the caller has written and not yet committed, on all its connections."""
     return frozenset().union(*(each.writes for each in writing.get() if not each.was_reported))

@@ -8,7 +8,7 @@ from django.urls import ResolverMatch
 from django_stampede.core.capture import Capture
 from django_stampede.hooks import events
 from django_stampede.runtime.executors import AWAITING, BLOCKING, Executor, drive
-from django_stampede.tracking.streams import keep_reading
+from django_stampede.tracking.listening import keep_reading
 from django_stampede.visitor.watch import watch_of
 
 # It is given None where no response leaves, as when the client has hung up.

@@ -4,10 +4,11 @@ from contextlib import contextmanager
 from unittest import mock
 
 from django_stampede.core.capture import Capture, capturing
+from django_stampede.core.entry import Entry
 from django_stampede.core.lease import Lease
 from django_stampede.core.ledger import CLOCK
 from django_stampede.runtime.executors import drive
-from django_stampede.tracking.recording import Recorded
+from django_stampede.tracking.recording import TrackedBuild
 from tests.support.callers import Loader
 
 
@@ -39,16 +40,16 @@ def commands_sent(cache):
         yield sent
 
 
-def remove_the_fence():
-    """Take each entry's stamp after its callback, as a tracker without a fence would."""
-    fenced = Recorded.tables_read
+def stamp_after_the_callback():
+    """Take each entry's stamp after its callback, and not before it."""
+    original = TrackedBuild.tables_read
 
-    def unfenced(self, *args, **kwargs):
-        tables_read, tracker = fenced(self, *args, **kwargs), self._cache
+    def stamped_late(self, *args, **kwargs):
+        tables_read, tracker = original(self, *args, **kwargs), self._cache
         now = drive(tracker._sync(tracker._store))[1].position.stamp
         return tables_read and tables_read._replace(as_of=now)
 
-    Recorded.tables_read = unfenced
+    TrackedBuild.tables_read = stamped_late
 
 
 def as_request(function):
@@ -71,7 +72,7 @@ def waits_held(cache):
 
 @contextmanager
 def claims_held(cache):
-    """A leader stops at the given gate before she claims, so others can join before her run."""
+    """A leader stops at the given gate before its claim, so others can join before its run."""
     gate, claim = Loader(held=True), Lease.claim
 
     def held(lease, *args, **kwargs):
@@ -81,3 +82,33 @@ def claims_held(cache):
 
     with mock.patch.object(Lease, "claim", held):
         yield gate
+
+
+def tracker_of(cache):
+    return cache.handle().runtime.tracker
+
+
+def tables_read_by(cache, key):
+    """What the stored entry keeps about the database."""
+    raw = cache.client.get_client().get(cache.make_key(key))
+    return Entry(raw).tables_read
+
+
+def sync_mirror(cache):
+    """It also sends the backlog."""
+    tracker = tracker_of(cache)
+    drive(tracker._sync(tracker._store))
+
+
+def after_next_look_at_mirror(cache, step):
+    """Run `step` once, just after the tracker has taken the mirror's snapshot."""
+    mirror, steps = tracker_of(cache)._mirror, [step]
+
+    class Gated(type(mirror)):
+        def __getattribute__(self, name):
+            found = super().__getattribute__(name)
+            if name == "snapshot" and steps:
+                steps.pop()()
+            return found
+
+    mirror.__class__ = Gated

@@ -39,8 +39,8 @@ def test_an_edit_costs_one_rebuild_among_all_who_ask(processes):
     assert (results(callers), query.runs) == (["Bo"] * 8, 1)
 
 
-@pytest.mark.parametrize("read_before_she_came", [False, True])
-def test_a_hand_off_needs_inputs_that_are_younger_than_its_taker(processes, read_before_she_came):
+@pytest.mark.parametrize("read_before_it_came", [False, True])
+def test_a_hand_off_needs_inputs_that_are_younger_than_its_taker(processes, read_before_it_came):
     first, second = processes
     loaded, run, blocker = Query(held=True), Query(lambda: None, held=True), Query(held=True)
 
@@ -49,14 +49,14 @@ def test_a_hand_off_needs_inputs_that_are_younger_than_its_taker(processes, read
 
         def load():
             depends_on(Author)
-            shown = author if read_before_she_came else "handed over"
+            shown = author if read_before_it_came else "handed over"
             return run() or shown
 
         return first.remember("k", 60, load)
 
     blocking = elsewhere(first.remember, "k", 60, blocker)
     blocker.wait_until_running()
-    request = as_request(early_request) if read_before_she_came else early_request
+    request = as_request(early_request) if read_before_it_came else early_request
     early = elsewhere(request)
     loaded.wait_until_running()
     rename()
@@ -70,7 +70,7 @@ def test_a_hand_off_needs_inputs_that_are_younger_than_its_taker(processes, read
     rename("Cy")  # so that the result can only be handed over
     run.finish()
     early.result()
-    assert late.result() == ("Cy" if read_before_she_came else "handed over")
+    assert late.result() == ("Cy" if read_before_it_came else "handed over")
 
 
 def test_a_transactions_own_build_respects_the_cap(configure):

@@ -1,12 +1,25 @@
 """What tracking asks of Redis, and what happens when Redis fails it."""
 
+import time
+
 import pytest
+from django.core.cache import caches
 from django.db import transaction
 
 from tests.support.callers import eventually, never
+from tests.support.commands import before_reply
 from tests.support.internals import knows_of_an_outage
 from tests.support.topologies import config_for
-from tests.support.tracker import commands_sent, ledger_keys, stop_retries, unsent_tables
+from tests.support.tracker import (
+    after_next_look_at_mirror,
+    commands_sent,
+    ledger_keys,
+    stop_retries,
+    sync_mirror,
+    tables_read_by,
+    tracker_of,
+    unsent_tables,
+)
 from tests.support.tracking import name, rename, retitle, title
 from tests.tracking.library.models import Shelf
 
@@ -128,3 +141,52 @@ def test_writes_count_during_an_outage_and_after_it(configure, start_server, fla
     server.resume()
     eventually(lambda: not knows_of_an_outage(plain))
     assert cache.remember("k", 60, name) == "Bo"
+
+
+@pytest.mark.parametrize("check", ["quick", "full"])
+def test_a_write_that_leaves_the_backlog_during_a_read_is_not_missed(refusing, monkeypatch, check):
+    cache, server, refuse = refusing
+    cache.remember("k", 60, never)
+    tracker, tables_read = tracker_of(cache), tables_read_by(cache, "k")
+    clock = server.client().get(ledger_keys(cache)[0])
+    assert tracker.is_current(tables_read, clock)
+    stop_retries(monkeypatch)
+    refuse(True)
+    rename()
+    refuse(False)
+    after_next_look_at_mirror(cache, lambda: sync_mirror(cache))
+    if check == "quick":
+        assert not tracker.is_current(tables_read, clock)
+    else:
+        assert tracker.outdated_by(tables_read) == ("library_author",)
+
+
+def test_a_late_reply_does_not_make_the_mirror_forget_a_write(cache, monkeypatch):
+    cache.remember("k", 60, name)
+    tables_read = tables_read_by(cache, "k")
+    has_written = before_reply(monkeypatch, lambda command: True, rename)
+    sync_mirror(cache)
+    assert has_written()
+    assert tracker_of(cache).outdated_by(tables_read) == ("library_author",)
+
+
+def test_an_entry_built_between_two_caches_reports_is_outdated(settings, cache, monkeypatch):
+    config = settings.CACHES["default"]
+    other = {**config, "KEY_PREFIX": config["KEY_PREFIX"] + "-parts"}
+    settings.CACHES = {"default": config, "parts": other}
+
+    def whole():
+        return caches["default"].remember("k", 60, lambda: caches["parts"].remember("k", 60, name))
+
+    assert whole() == "Ann"
+    tracker, between = tracker_of(caches["parts"]), []
+    report = tracker.report
+
+    def read_then_report(writes):
+        time.sleep(0.01)  # between caches, times are compared only to a few milliseconds
+        between.append(whole())
+        report(writes)
+
+    monkeypatch.setattr(tracker, "report", read_then_report)
+    rename()
+    assert (between, whole()) == (["Ann"], "Bo")

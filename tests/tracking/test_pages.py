@@ -145,7 +145,7 @@ def test_a_write_after_the_views_read_outdates_what_is_built_from_it(site, kind)
 
 
 @once
-def test_a_follower_takes_no_fragment_whose_view_read_before_she_came(site, cache):
+def test_a_follower_takes_no_fragment_whose_view_read_before_it_came(site, cache):
     """The fragment that she would take starts after she came, but its author was loaded before."""
     loaded = Query(held=True)
     slow = Query(lambda: "", held=True)

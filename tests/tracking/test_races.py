@@ -17,7 +17,7 @@ from django.test import AsyncClient, Client
 from django_stampede import cache_flexible
 from tests.support import databases, site
 from tests.support.databases import Worker
-from tests.support.tracker import remove_the_fence
+from tests.support.tracker import stamp_after_the_callback
 from tests.tracking.library.models import Author, Book, Shelf
 
 # Each has one row, whose number only goes up.
@@ -130,8 +130,8 @@ def set_ups():
 
 
 @pytest.mark.parametrize("race", list(set_ups()), indirect=True, ids="-".join)
-def test_no_reader_gets_an_old_row_unless_the_fence_is_removed(race):
+def test_no_reader_gets_an_old_row_unless_stamps_are_taken_late(race):
     outcomes = [race(seed) for seed in (1, 2)]
     assert [old for old, _ in outcomes] == [[], []]
     assert sum(hits for _, hits in outcomes) > 0
-    assert any(race(seed, remove_the_fence)[0] for seed in range(3, 13))
+    assert any(race(seed, stamp_after_the_callback)[0] for seed in range(3, 13))

@@ -396,8 +396,8 @@ def test_what_is_built_before_the_commit_is_outdated_by_it(workers, before):
     writer(rename)
     writer(forget)
     assert writer(read)[0]["authors"] == ["Bo"]
-    assert reader(read)[0]["authors"] == ["Ann"]  # her row was not stored
-    assert writer(read)[0]["authors"] == ["Bo"]  # nor does she get the other's
+    assert reader(read)[0]["authors"] == ["Ann"]  # the writer's row was not stored
+    assert writer(read)[0]["authors"] == ["Bo"]  # nor does the writer get the reader's
     writer(commit)
     assert reader(read)[0]["authors"] == ["Bo"]
 

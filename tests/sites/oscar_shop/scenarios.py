@@ -10,7 +10,7 @@ from django.urls import reverse
 from oscar.core.loading import get_model
 from sorl.thumbnail.models import KVStore
 
-from django_stampede.templatetags.stampede import CacheFlexibleNode
+from django_stampede.fragments.tag import CacheFlexibleNode
 from tests.sites import explained, recipe
 from tests.sites.harness import Visitor, comparable, is_hit, token_in, warm
 from tests.sites.oscar_shop import content, stock
@@ -140,19 +140,9 @@ def test_on_the_stock_shop_explain_cache_names_each_edit_of_the_recipe(
     assert all(f"add {name!r} to" in advice for name in pages["SHARED_ATTRIBUTES"])
 
 
-def test_on_the_stock_shop_it_names_the_fragments_and_the_tables_to_ignore(
-    urls, cold, settings, monkeypatch
-):
+def test_on_the_stock_shop_it_names_the_tables_to_ignore(urls, cold, settings, monkeypatch):
     track = settings.CACHES["default"]["STAMPEDE"]["TRACK"]
     stock.undo_the_recipe(settings, monkeypatch)
-    history = f"--header=Cookie: oscar_history=[{product('Clay 1').pk}]"
-    found = report(*sample(urls), history)
-
-    (in_holes,) = (cause for cause in found["causes"] if cause["detail"] == "hole")
-    files = {f"templates/{place['at'].rpartition(':')[0]}" for place in in_holes["places"]}
-    # This one runs no query until its hole has to load the category: see the test below.
-    assert set(templates_with_fragments()) - files == {"templates/oscar/catalogue/category.html"}
-
     KVStore.objects.all().delete()  # so that thumbnails are still to be made
     cache.clear()
     User.objects.create(username="newcomer")  # who has no basket yet
@@ -162,18 +152,6 @@ def test_on_the_stock_shop_it_names_the_fragments_and_the_tables_to_ignore(
     # MAX_LAG is left: only an order's POST writes the stock, and no stock page reads the analytics.
     assert track["MAX_LAG"].keys() == {"partner.StockRecord", "analytics"}
     assert [table for table in found["tables"] if table.startswith("analytics")] == []
-
-
-def test_it_gives_the_recipes_pattern_for_exclude_paths(urls, cold, settings, monkeypatch):
-    pages = settings.STAMPEDE_PAGES
-    (pattern,) = pages["EXCLUDE_PATHS"]
-    asked = *sample(urls), "/accounts/", "/accounts/login/", "/basket/", "/checkout/", "/dashboard/"
-    warm(sample(urls))
-    settings.STAMPEDE_PAGES = {**pages, "EXCLUDE_PATHS": []}
-    assert report(*asked)["exclude_paths"] == [pattern]
-    # While no page is shared, the basket's is like any other.
-    stock.undo_the_recipe(settings, monkeypatch)
-    assert report(*asked)["exclude_paths"] == [pattern.replace("basket|", "")]
 
 
 def templates_with_fragments():

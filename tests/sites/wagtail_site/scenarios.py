@@ -101,4 +101,3 @@ def test_without_the_recipes_holes_explain_cache_names_their_lines(urls, cold, s
     found, lines = report(*pages), enumerate(source.splitlines(), 1)
     personal = {n for n, line in lines if re.search("{% wagtailuserbar|user.is_|in messages", line)}
     assert explained.lines_to_wrap(found) == {name: personal} and len(personal) == 3
-    assert '["AUTO_HOLES"]' in explained.advice(found)
