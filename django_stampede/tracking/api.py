@@ -11,7 +11,6 @@ from django.db.models import Model
 from django_stampede.core.capture import Capture, capturing
 from django_stampede.core.database import Write
 from django_stampede.tracking.listening import observer_of
-from django_stampede.tracking.policy import tracked_aliases
 from django_stampede.tracking.schema import current_schema, link_tables_of, tables_of
 
 ModelArg = type[Model] | Model | str
@@ -34,9 +33,8 @@ def depends_on(*models: ModelArg) -> None:
 
 def note_read(model: type[Model], alias: str | None) -> None:
     """Count a model as read from this database, or with None from the router's choice."""
-    if tracked_aliases():
-        connection = connections[alias or router.db_for_read(model)]
-        observer_of(connection).read(frozenset(tables_of(model)))
+    connection = connections[alias or router.db_for_read(model)]
+    observer_of(connection).read(frozenset(tables_of(model)))
 
 
 def tables_changed(*models: ModelArg, using: str | None = None) -> None:
@@ -45,7 +43,7 @@ def tables_changed(*models: ModelArg, using: str | None = None) -> None:
     for model in _classes(models, "tables_changed"):
         tables = by_alias.setdefault(using or router.db_for_write(model), set())
         tables |= tables_of(model) | link_tables_of(model)
-    for alias, tables in by_alias.items() if tracked_aliases() else ():
+    for alias, tables in by_alias.items():
         changed = current_schema().with_cascades(tables)
         observer_of(connections[alias]).write(frozenset(map(Write, changed)))
 

@@ -27,7 +27,7 @@ _OBSERVER = "stampede_observer"
 
 def report(writes: frozenset[Write]) -> None:
     """Tell every cache with `TRACK` of writes that have been committed."""
-    if not writes:
+    if not (writes and tracked_aliases()):
         return
     backends = [caches[alias] for alias in tracked_aliases()]
     trackers = [each.handle().runtime.tracker for each in backends if hasattr(each, "handle")]
@@ -52,13 +52,11 @@ def _on_statement(execute: events.Proceed, cursor: CursorWrapper, sql: object) -
     captures = open_captures.get()
     if captures and (captures[-1].is_in_build or captures[-1].tracer):
         _note_in(captures[-1], statements_in(sql, cursor))
-    if not tracked_aliases():
-        return execute()
     return observer_of(cursor.db).run_statement(execute, cursor, sql)
 
 
 def _note_in(capture: Capture, statements: tuple[Statement, ...]) -> None:
-    """What a capture learns of a statement with or without `TRACK`."""
+    """For the rules of sharing, and for `explain_cache`."""
     for statement in statements:
         for write in statement.writes:
             if write.table not in capture.writes:
@@ -71,7 +69,7 @@ def _on_transaction_ending(
     proceed: events.Proceed, connection: BaseDatabaseWrapper, step: events.TransactionStep
 ) -> None:
     observer: Observer | None = getattr(connection, _OBSERVER, None)
-    if observer is None:  # it has run no statement under tracking
+    if observer is None:  # it has run no statement
         proceed()
     else:
         observer.end_transaction(proceed, step)
