@@ -20,6 +20,7 @@ nav:
       - holes.md
       - fragments.md
       - explaining.md
+      - verifying.md
       - invalidation.md
       - warming.md
       - testing.md

@@ -5,6 +5,7 @@ test's own thread, or lend its connections to the threads that they start.
 """
 
 import asyncio
+import copy
 import threading
 import unittest
 from collections.abc import Awaitable, Callable
@@ -14,11 +15,16 @@ from unittest.mock import patch
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core.cache import DEFAULT_CACHE_ALIAS
+from django.db import connections
 from django.http import HttpResponseBase
+from django.test import Client
 
 from django_stampede import conf
 from django_stampede.backends.aliases import get_cache
 from django_stampede.isolation import empty_caches
+from django_stampede.ops.sandbox import guarding_caches, rolled_back
+from django_stampede.ops.verify.comparing import compare, refreshing_here
+from django_stampede.ops.verify.replies import Reply, reply_of
 from django_stampede.pages.headers import CACHE_NAME, STATUS_HEADER
 from django_stampede.pages.invalidation import invalidate_url
 from django_stampede.runtime import scheduler
@@ -132,6 +138,36 @@ def assert_cache_status(
     if not matches or detail not in (None, params.get("detail")):
         wanted = f"{expected} with detail={detail}" if detail else expected
         raise AssertionError(f"Expected {wanted}, but {STATUS_HEADER} is {header or None!r}.")
+
+
+def assert_same_as_uncached(client: Client, url: str, **kwargs: Any) -> None:
+    """Assert that the client gets the same from the cache as with pages and fragments uncached.
+
+    The other arguments go to `client.get()`. Each request starts from the client's present
+    cookies, and in a `TestCase` its writes are rolled back.
+    """
+    if not isinstance(client, Client):
+        raise TypeError(f"It takes a django.test.Client, not a {type(client).__name__}.")
+    cookies = client.cookies
+
+    def ask() -> Reply:
+        client.cookies = copy.deepcopy(cookies)
+        # The test may be forbidden to use any other connection.
+        in_use = [c.alias for c in connections.all(initialized_only=True) if c.in_atomic_block]
+        with rolled_back(in_use), guarding_caches() as queries, refreshing_here():
+            response: Any = client.get(url, **kwargs)
+            return reply_of(response.wsgi_request, response, queries.count)
+
+    try:
+        result, cached, _, diff = compare(ask)
+    finally:
+        client.cookies = cookies
+    if result == "differs":
+        problem = f"differs without the cache (-) and with it (+), at {cached.cache_status!r}"
+        raise AssertionError("\n".join([f"{url} {problem}:", *diff]))
+    if result == "unstable":
+        problem = "changes between renders, so it cannot be compared"
+        raise AssertionError("\n".join([f"{url} {problem}:", *diff]))
 
 
 @overload

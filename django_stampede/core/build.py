@@ -41,6 +41,8 @@ FAILURES_BEFORE_REFUSAL = 3
 FAILURE_COUNTS_FOR = 10.0
 REFUSAL = 1.0
 Refresh = Literal["background", "inline"]
+# While one of these returns True, no result is stored or shared. See `ops/sandbox.py`.
+store_vetoes: list[Callable[[], bool]] = []
 
 
 def refuse_recursion(runtime: Runtime, loader: Loader, keys: Iterable[str]) -> None:
@@ -216,6 +218,8 @@ class Build:
             await self._fail(error)
             raise
         self._count(clock() - self._started)
+        if store_vetoes and any(veto() for veto in store_vetoes.copy()):
+            self._is_private = True
         # A key that is left out is handed over as no bytes, which cannot say how old they are.
         shows_older_rows = self._tables_read and self._tables_read.head_start
         if self._is_private or (shows_older_rows and len(encoded) < len(self.keys)):

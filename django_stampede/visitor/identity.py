@@ -1,6 +1,7 @@
 """Who is asking, as far as can be told before the view runs."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -101,9 +102,12 @@ def reasons_to_bypass(request: HttpRequest) -> list[str]:
 
 # A preview may show what is not public yet. It neither reads nor stores pages or fragments.
 
+# While it is set, each request counts as a preview. `verify_cache` gets its uncached renders so.
+skips_cache = ContextVar("stampede.skips_cache", default=False)
+
 
 def reason_for_preview(request: HttpRequest) -> str | None:
-    if getattr(request, "is_preview", False):
+    if getattr(request, "is_preview", False) or skips_cache.get():
         return "preview"
     tests = site_settings().bypass_if
     return "bypass-if" if tests and any(test(request) for test in tests) else None
@@ -111,7 +115,9 @@ def reason_for_preview(request: HttpRequest) -> str | None:
 
 def may_be_preview(request: HttpRequest) -> bool:
     """False for nearly every request, and quick."""
-    return bool(getattr(request, "is_preview", False) or site_settings().bypass_if)
+    return bool(
+        getattr(request, "is_preview", False) or site_settings().bypass_if or skips_cache.get()
+    )
 
 
 async def areason_for_preview(executor: Executor, request: HttpRequest) -> str | None:

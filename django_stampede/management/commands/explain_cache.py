@@ -2,18 +2,22 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from django_stampede.management.output import write
 from django_stampede.ops.explain.explanation import Explanation
 from django_stampede.ops.explain.pages import explain
-from django_stampede.ops.explain.sandbox import BadUser, login_of, user_named
 from django_stampede.ops.explain.summary import Summary, page_data
 from django_stampede.ops.explain.text import page_line, summary_lines
+from django_stampede.ops.sandbox import BadUser, login_of, user_named
 from django_stampede.ops.warm.pages import check_host
 from django_stampede.ops.warm.report import WarmResult, printable
-from django_stampede.ops.warm.sources import UrlSources, add_url_arguments, read_url_sources
+from django_stampede.ops.warm.sources import (
+    UrlSources,
+    add_url_arguments,
+    default_base_url,
+    read_url_sources,
+)
 from django_stampede.ops.warm.urls import BadSource, Url
 
 INTERRUPTED = 130
@@ -30,7 +34,8 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **given: Any) -> None:
         try:
-            sources = read_url_sources({**given, "base_url": _base_url(given)}, given["urls"])
+            base_url = default_base_url(given, given["urls"])
+            sources = read_url_sources({**given, "base_url": base_url}, given["urls"])
             login = None if given["user"] is None else login_of(user_named(given["user"]))
         except (BadSource, BadUser) as problem:
             raise CommandError(printable(str(problem))) from None
@@ -58,17 +63,13 @@ class Command(BaseCommand):
     def _explanations(
         self, sources: UrlSources, login: dict[str, str] | None
     ) -> Iterator[Explanation]:
-        seen: set[Url] = set()
-        for url in sources.urls:
+        for url in sources.pages():
             if isinstance(url, WarmResult) and url.outcome == "warning":
                 write(self.stderr, printable(f"Warning: {url.target}: {url.reason}"))
             elif isinstance(url, WarmResult):
                 yield Explanation(url.target, error=url.reason)
             else:
-                for language in sources.languages or [url.language]:
-                    if (page := url._replace(language=language, is_counted=False)) not in seen:
-                        seen.add(page)
-                        yield _explain(page, sources.headers, login)
+                yield _explain(url, sources.headers, login)
 
 
 def _explain(url: Url, headers: Mapping[str, str], login: dict[str, str] | None) -> Explanation:
@@ -78,14 +79,3 @@ def _explain(url: Url, headers: Mapping[str, str], login: dict[str, str] | None)
     except BadSource as problem:
         return Explanation(name, error=str(problem))
     return explain(name, url.environ(url.language, headers), login)
-
-
-def _base_url(given: Mapping[str, Any]) -> str | None:
-    """Nothing is stored, so for a bare path any host that the site answers to will do."""
-    named = *given["urls"], *given["url"], *given["sitemap"]
-    if given["base_url"] or not any(text.startswith("/") for text in named):
-        return given["base_url"] or None
-    host = next((host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*"), "localhost")
-    # The base's scheme goes for all URLs of its host, so one that was written out decides.
-    is_secure = settings.SECURE_SSL_REDIRECT or any(u.startswith(f"https://{host}") for u in named)
-    return f"{'https' if is_secure else 'http'}://{host}"

@@ -14,6 +14,7 @@ from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import Holes, NodeHole
 from django_stampede.hooks import private, tracing
 from django_stampede.ops.explain.trace import Query, Stage, Trace
+from django_stampede.ops.sandbox import guarding_caches
 from django_stampede.pages.outcome import Outcome, rendered
 from django_stampede.pages.pending import PendingResponse
 from django_stampede.pages.render import render_page
@@ -46,11 +47,12 @@ class DryRun:
         """For a replay, whose context ends with it."""
         self.request = request
         tracing.listener.set(self.trace)
-        caches["template_fragments"] = tracing.NO_CACHE  # that of Django's {% cache %}
         capture = Capture("block")
         capture.tracer = self.trace
-        with tracing.PATCHES.in_place(), self.trace.following, capturing(capture):
-            yield
+        with guarding_caches(), tracing.PATCHES.in_place(), self.trace.following:
+            caches["template_fragments"] = tracing.NO_CACHE  # that of Django's {% cache %}
+            with capturing(capture):
+                yield
 
     async def outcome_of(self, visit: Visit) -> Outcome:
         """That of a miss."""

@@ -9,7 +9,7 @@ from django.http import HttpResponseBase
 from django.template import TemplateDoesNotExist, TemplateSyntaxError
 
 from django_stampede.conf.pages import session_cookie, site_settings
-from django_stampede.ops.explain import sandbox
+from django_stampede.ops import sandbox
 from django_stampede.ops.explain.causes import (
     cause_of,
     cause_of_fragment,
@@ -72,7 +72,9 @@ def _send(
             if login:
                 cookies[session_cookie()] = own_key = sandbox.start_session(login)
             replay = Replay(explain=run.outcome_of)
-            result = send_replay(_with_cookies(environ, cookies), replay, lambda r: r, run.around)
+            result = send_replay(
+                sandbox.with_cookies(environ, cookies), replay, lambda r: r, run.around
+            )
             if login and run.page:
                 sandbox.check_login(run.page.visit.request)
             return result
@@ -80,11 +82,6 @@ def _send(
         # The rollback does not reach a cache or a file. Any other session is a real visitor's.
         for key in filter(None, {own_key, *(new.session_key for new in run.trace.new_sessions)}):
             sandbox.end_session(key)
-
-
-def _with_cookies(environ: Mapping[str, Any], cookies: Mapping[str, str]) -> dict[str, Any]:
-    header = "; ".join(f"{name}={value}" for name, value in cookies.items())
-    return {**environ, "stampede.cookies": cookies} | ({"HTTP_COOKIE": header} if header else {})
 
 
 def _without(secrets: Iterable[str], text: str) -> str:

@@ -10,9 +10,9 @@ from django.utils import translation
 from django_stampede.conf.pages import site_settings, without_ignored
 from django_stampede.ops.explain.explanation import Explanation
 from django_stampede.ops.explain.pages import explain
-from django_stampede.ops.explain.sandbox import BadUser, login_of
 from django_stampede.ops.explain.summary import Summary, page_data
 from django_stampede.ops.explain.text import HEADINGS
+from django_stampede.ops.sandbox import BadUser, login_of
 from django_stampede.ops.warm.urls import Url
 from django_stampede.pages.flags import EXEMPT, STATUS
 from django_stampede.pages.keys import Address, has_token, public_path

@@ -1,11 +1,13 @@
-"""The arguments that give `warm_cache` and `explain_cache` their URLs, and how each is read."""
+"""The arguments that give the commands their URLs, and how each is read."""
 
 import itertools
 from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from django.conf import settings
 from django.utils import translation
 
 from django_stampede.conf.pages import without_ignored
@@ -18,6 +20,7 @@ from django_stampede.ops.stats.summary import (
 )
 from django_stampede.ops.warm.clients import parse_headers
 from django_stampede.ops.warm.lists import urls_in_file
+from django_stampede.ops.warm.pages import check_host
 from django_stampede.ops.warm.report import WarmResult
 from django_stampede.ops.warm.sitemaps import urls_in_sitemap
 from django_stampede.ops.warm.urls import BadSource, Url, parse_url
@@ -30,12 +33,24 @@ MAX_POPULAR = MAX_LABELS // 2
 class UrlSources(NamedTuple):
     """The pages that a command was given, and how to ask for each."""
 
-    urls: Iterator[
-        Url | WarmResult
-    ]  # read as they are needed; a `WarmResult` is a problem with a source
+    # They are read as they are needed. A `WarmResult` is a problem with a source.
+    urls: Iterator[Url | WarmResult]
     are_given: bool  # whether any argument named a source, even an empty one
     languages: list[str]
     headers: dict[str, str]  # named as in `request.META`
+
+    def pages(self) -> Iterator[Url | WarmResult]:
+        """Each URL once in each language."""
+        seen: set[Url] = set()
+        for url in self.urls:
+            if isinstance(url, WarmResult):
+                yield url
+                continue
+            for language in self.languages or [url.language]:
+                page = url._replace(language=language, is_counted=False)
+                if page not in seen:
+                    seen.add(page)
+                    yield page
 
 
 def add_url_arguments(parser: ArgumentParser) -> None:
@@ -99,6 +114,19 @@ def read_url_sources(given: Mapping[str, Any], positional: Iterable[str] = ()) -
         sources.append(urls_in_file(given["urls_file"], base))
     sources += [urls_in_sitemap(parse_url(path, base), base) for path in as_list(given["sitemap"])]
     return UrlSources(itertools.chain(*sources), bool(sources), languages, headers)
+
+
+def default_base_url(given: Mapping[str, Any], positional: Iterable[str]) -> str | None:
+    """The base for bare paths: `--base-url`, the first whole URL's site, or an allowed host."""
+    named = *positional, *as_list(given["url"]), *as_list(given["sitemap"])
+    if given["base_url"] or not any(text.startswith("/") for text in named):
+        return given["base_url"] or None
+    for url in (parse_url(text, None) for text in named if not text.startswith("/")):
+        with suppress(BadSource):
+            check_host(url)
+            return f"{url.scheme}://{url.host}"
+    host = next((host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*"), "localhost")
+    return f"{'https' if settings.SECURE_SSL_REDIRECT else 'http'}://{host}"
 
 
 def as_list(option: str | list[str]) -> list[str]:
