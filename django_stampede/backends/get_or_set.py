@@ -13,9 +13,10 @@ from typing import Any
 
 from django_stampede.backends.commands import Commands
 from django_stampede.conf import Jitter
+from django_stampede.core.fetch import count, resolve
 from django_stampede.core.handle import Handle
 from django_stampede.core.loaders import ValueLoader
-from django_stampede.core.lookup import Fresh, Missing, lookup, serve_hit
+from django_stampede.core.lookup import Fresh, Missing, Stale, lookup
 from django_stampede.core.options import OnOutage
 from django_stampede.core.reader import read_entry
 from django_stampede.core.rebuild import rebuild
@@ -75,16 +76,15 @@ async def _get_or_build(
     ((key, name),) = loader.names.items()
     found = await lookup(handle, key, name, loader.options, "primary")
     codec = handle.runtime.codec
-    if counter := handle.runtime.counter:
-        counter.count("values", "miss" if isinstance(found, Missing) else "hit", str(name))
-    # Django's API has no stale values, so a stale one is a plain hit, and starts no refresh.
-    if not isinstance(found, Missing):
-        return serve_hit(handle, name, Fresh(found.value, found.entry, found.began))
-    if add:
+    if type(found) is Stale:
+        # Django's API has no stale values, so this is a plain hit, and starts no refresh.
+        found = Fresh(found.value, found.entry, found.began)
+    if add and isinstance(found, Missing):
+        count(handle, loader, key, "miss")
         await add()
         value = loader.callback()
     else:
-        value, entry, how, _ = (await rebuild(handle, loader, {key: found.entry}))[key]
+        value, entry, how, _ = (await resolve(handle, loader, {key: found}))[key]
         if entry and how == "stored":
             return codec.value(entry)
         if how != "built":
@@ -92,6 +92,7 @@ async def _get_or_build(
     # As in Django, a value that someone else stored meanwhile wins.
     with suppress(Exception):
         handle.store.check([key])
-        if (entry := await read_entry(handle, key)) and not entry.invalid:
+        entry = await read_entry(handle, key)
+        if entry and not entry.invalid:
             return codec.value(entry)
     return value

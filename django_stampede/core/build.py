@@ -1,4 +1,12 @@
-"""The one place that runs a callback, and stores its result under a lease."""
+"""The one place that runs a callback, and stores its result under a lease.
+
+`Build._run` is the outline:
+
+1. Note the versions of the tags and tables, so that a change during the run can be seen.
+2. Call the loader, with a capture open.
+3. After a success, make the entries and commit them. After a failure, release the lease.
+4. Give the results to the callers who follow this one.
+"""
 
 import inspect
 import logging
@@ -6,6 +14,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Literal
 
 from django_stampede.core.capture import (
@@ -19,7 +28,7 @@ from django_stampede.core.drafts import Encoded, encode
 from django_stampede.core.entry import LAGGING
 from django_stampede.core.flights import FlightResult
 from django_stampede.core.handle import Handle, Runtime
-from django_stampede.core.lease import Lease
+from django_stampede.core.lease import Lease, VersionsAtStart, pin_time
 from django_stampede.core.loaders import Answer, Declined, Loader
 from django_stampede.core.options import TRY_ANYWAY, Options
 from django_stampede.core.permits import Permit
@@ -27,25 +36,27 @@ from django_stampede.core.store import Failure, Step, Store
 from django_stampede.core.tables_read import TablesRead
 from django_stampede.core.tags import Snapshot
 from django_stampede.core.tracker import LedgerAtStart
-from django_stampede.core.versions import VersionsAtStart, pin_time
 from django_stampede.exceptions import RebuildFailed, RecursiveRebuild
 from django_stampede.runtime.executors import BLOCKING, drive, running_loop
 from django_stampede.runtime.primitives import clock
 
 logger = logging.getLogger("django_stampede")
-# Long enough for a waiting process to hear of a release and claim first.
-HEAD_START = 0.05
+# Long enough for a waiting process to hear of a release, and to claim first.
+YIELD_FOR = 0.05
 LONGEST_ERROR = 200
-# Where errors are not shared, this many failures in a row get everyone refused for a moment.
+# Pages and fragments do not share errors. After this many failures in a row, each within
+# FAILURE_COUNTS_FOR seconds of the last, everyone is refused for REFUSAL seconds.
 FAILURES_BEFORE_REFUSAL = 3
 FAILURE_COUNTS_FOR = 10.0
 REFUSAL = 1.0
 Refresh = Literal["background", "inline"]
+OnDone = Callable[[Mapping[str, FlightResult]], object]
 # While one of these returns True, no result is stored or shared. See `ops/sandbox.py`.
 store_vetoes: list[Callable[[], bool]] = []
 
 
 def refuse_recursion(runtime: Runtime, loader: Loader, keys: Iterable[str]) -> None:
+    """Raise if the caller is inside the callback of one of these keys."""
     for build in running_builds():
         for key in keys:
             if build.runtime is runtime and key in build.keys:
@@ -56,7 +67,7 @@ def refuse_recursion(runtime: Runtime, loader: Loader, keys: Iterable[str]) -> N
 
 
 def permit_for(handle: Handle, options: Options) -> Permit | None:
-    """A nested build needs none. If it queued, it could be waiting for its own caller's."""
+    """None without a cap. A nested build needs none either: it would queue behind its caller."""
     is_capped = handle.runtime.settings.max_concurrent_rebuilds and not running_builds()
     return Permit(handle, options) if is_capped else None
 
@@ -71,38 +82,57 @@ def refusal(name: str) -> RebuildFailed:
     )
 
 
+def _no_followers(results: Mapping[str, FlightResult]) -> None:
+    pass
+
+
 class Build:
     """One run of a loader. If the lease is not held, the result is returned but not stored."""
 
     def __init__(
         self, lease: Lease, loader: Loader, keys: Sequence[str], refresh: Refresh | None = None
     ) -> None:
-        self.runtime, self.keys = lease.handle.runtime, keys
+        # What a nested call needs to know: see `capture.RunningBuild`.
+        self.runtime = lease.handle.runtime
+        self.keys = keys
         self.in_background = refresh == "background"
-        self.is_running = self._has_begun = False
-        self._lease, self._loader, self._is_refresh = lease, loader, refresh is not None
-        self._results: dict[str, FlightResult] = {}
-        self._on_done: Callable[[Mapping[str, FlightResult]], object] = len
-        self._snapshot = Snapshot()
+        self.is_running = False
+
+        self._lease = lease
+        self._loader = loader
+        self._is_refresh = refresh is not None
+        self._results: dict[str, FlightResult] = {}  # for the followers
+        self._on_done: OnDone = _no_followers
+
         self._capture = Capture("build", self)
         self._capture.passes_on_tables = loader.options.tracked or not self.runtime.tracker
+        self._snapshot = Snapshot()
         self._ledger: LedgerAtStart | None = None
         self._tables_read: TablesRead | None = None
-        self._is_private = False  # it may have seen rows that its caller has not committed
-        self._is_overtaken = False  # one of its tables was written while it ran
-        self._began, self._started = clock(), -math.inf
-        self._called_at = -math.inf  # `_started` can be moved back
-        self._loop, self._is_orphan = running_loop(), False
+        self._shows_uncommitted_rows = False
+        self._is_overtaken = False  # something that it read was changed while it ran
 
-    async def run(
-        self, on_done: Callable[[Mapping[str, FlightResult]], object] = len
-    ) -> dict[str, Answer]:
-        """`on_done` gets the followers' results, also after an error or the caller's end."""
-        self._on_done, limit = on_done, self.runtime.settings.max_rebuild
+        self._began_at = clock()  # before the versions were read
+        self._called_at = -math.inf  # just before the callback
+        # It shows every change up to this moment: `_called_at`, unless it uses older reads.
+        self._started_at = -math.inf
+
+        self._loop = running_loop()
+        self._has_begun = False
+        self._is_orphan = False  # its caller was cancelled
+
+    async def run(self, on_done: OnDone = _no_followers) -> dict[str, Answer]:
+        """The caller's answers. `on_done` gets the followers' results, however the run ends."""
+        self._on_done = on_done
+        executor = self._lease.handle.executor
+        limit = self.runtime.settings.max_rebuild
         try:
-            answers = await self._lease.handle.executor.outlive(self._run(), self._orphan, limit)
+            answers = await executor.outlive(self._run(), self._become_orphan, limit)
         except BaseException as error:
-            if not self._has_begun:  # Race: the loop ended before the task's first step.
+            # Race: the event loop ends, and cancels the build's task before its first step. `_run`
+            # then never gets to free the lease and the followers.
+            # Test: test_a_loop_that_ends_at_any_step_leaves_the_key_free
+            if not self._has_begun:
                 on_done({})
                 await self._release(error)
             raise
@@ -112,18 +142,9 @@ class Build:
                 note_hit(self.runtime, answer.entry, stale=False, with_visitor_reads=False)
         return answers
 
-    def _orphan(self) -> None:
-        self._is_orphan = True
-
-    def _is_wanted(self) -> bool:
-        if self._is_orphan and self.is_running and self._loop and not self._loop.is_running():
-            self._lease.abandon()  # nothing will ever finish it, or cancel it
-            self._on_done({})
-        return self._lease.is_held
-
     async def _run(self) -> dict[str, Answer]:
-        left_running: list[Future[Any]] = []
         self._has_begun = True
+        left_running: list[Future[Any]] = []  # a sync callback whose task has been cancelled
         try:
             # The watch outlasts the callback, because pickling its result can read a lazy user.
             with ExitStack() as watching:
@@ -134,8 +155,12 @@ class Build:
                         watching.enter_context(self._loader.watching(self._capture))
                     outcome = await self._call(left_running)
                 except BaseException as error:
-                    if left_running:  # its loop is ending, but its thread still finishes
-                        left_running[0].add_done_callback(self._finish_late)
+                    if left_running:
+                        # Race: the event loop ends and cancels this task, while the callback's
+                        # thread goes on and then reads the visitor. So the watch goes with it.
+                        # Test: test_a_callback_that_outlives_its_loop_is_still_watched
+                        finish = partial(self._finish_on_thread, watching.pop_all())
+                        left_running[0].add_done_callback(finish)
                     else:
                         await self._fail(error)
                     raise
@@ -144,154 +169,201 @@ class Build:
             self._capture.build = None  # or the two would keep each other, and a response, alive
             self._on_done(self._results)
 
+    def _become_orphan(self) -> None:
+        self._is_orphan = True
+
+    def _is_wanted(self) -> bool:
+        """Whether to renew the lease once more. The renewer's thread asks."""
+        if self._is_orphan and self.is_running and self._loop and not self._loop.is_running():
+            self._lease.abandon()  # its loop has stopped, so nothing will finish it or cancel it
+            self._on_done({})
+        return self._lease.is_held
+
     async def _take_versions(self) -> None:
-        lease, options = self._lease, self._loader.options
-        handle = lease.handle
+        """Read whichever versions did not come with the claim."""
+        lease = self._lease
+        options = self._loader.options
         versions = lease.versions or VersionsAtStart(self.runtime, options, with_tags=lease.is_held)
-        await versions.take(handle.store)
+        await versions.take(lease.handle.store)
         if versions.error:
-            handle = handle.fall_back(versions.error, options, self.keys)
+            # Without them the result cannot be stored. It is still built, unless this raises.
+            in_outage = lease.handle.fall_back(versions.error, options, self.keys)
             await lease.release(keep_permit=True)
-            versions = await VersionsAtStart(self.runtime, options, with_tags=False).take(
-                handle.store
-            )
-        self._began, self._snapshot = min(self._began, versions.began), versions.snapshot
+            versions = VersionsAtStart(self.runtime, options, with_tags=False)
+            await versions.take(in_outage.store)
+        self._began_at = min(self._began_at, versions.began_at)
+        self._snapshot = versions.snapshot
         self._ledger = versions.ledger
         if self._ledger:
             self._capture.database.began = self._ledger.began
 
-    def _end_tracking(self, inherits: bool) -> None:
-        """Work out which tables the result shows, and as of when."""
-        capture = self._capture
-        if inherits and not capture.passes_on_tables and (outer := current_capture()):
-            # A fragment may have run a lazy QuerySet that the rest of its template goes on to show.
-            outer.database.add(capture.database)
-        if self._ledger is None:
-            return
-        name = next(iter(self._loader.names.values()), "")
-        around = [outer.database for outer in capture.around]
-        self._tables_read = self._ledger.tables_read(capture.database, around, name, inherits)
-        if self._tables_read:
-            self._is_private = self._ledger.is_private(self._tables_read)
-            # Race: a follower came after a write that the view's earlier reads have missed.
-            self._started = self._began - self._tables_read.head_start
-
-    async def _check_tables(self, store: Store) -> bool:
-        """Ask the ledger whether the result is still current."""
-        if self._tables_read and self.runtime.tracker:
-            self._is_overtaken = await self.runtime.tracker.has_changed(store, self._tables_read)
-        return not self._is_overtaken
-
     async def _call(self, left_running: list[Future[Any]]) -> Any:
         executor = self._lease.handle.executor
         self.is_running = True
-        self._started = self._called_at = clock()
+        self._started_at = self._called_at = clock()
         try:
             with capturing(self._capture):
                 return await self._loader.run(executor, self.keys, left_running.append)
         finally:
             self.is_running = False
 
-    def _finish_late(self, run: Future[Any]) -> None:
-        self._lease.handle, self._is_orphan = self._lease.handle.on(BLOCKING), True
+    def _finish_on_thread(self, watching: ExitStack, run: Future[Any]) -> None:
+        """Store the result of a sync callback that has outlived its event loop."""
+        self._lease.handle = self._lease.handle.on(BLOCKING)
+        self._is_orphan = True
         try:
-            if run.exception() or inspect.iscoroutine(run.result()):
-                self._lease.abandon()
-            else:
-                drive(self._finish(run.result()))
+            with watching:
+                if run.exception() or inspect.iscoroutine(run.result()):
+                    self._lease.abandon()
+                else:
+                    drive(self._finish(run.result()))
         except Exception:
-            logger.exception("Could not store cache key %r.", self._loader.names[self.keys[0]])
+            logger.exception("Could not store cache key %r.", self._name)
+
+    @property
+    def _name(self) -> str:
+        """For messages: the first key, as the caller wrote it."""
+        return self._loader.names[self.keys[0]] if self.keys else ""
+
+    # What the result was built from
+
+    def _work_out_inputs(self, inherits: bool) -> None:
+        """Which tables the result shows, and as of when. `inherits`: it is a page or a fragment."""
+        capture = self._capture
+        outer = current_capture()
+        if inherits and outer and not capture.passes_on_tables:
+            # A fragment may have run a lazy QuerySet that the rest of its template goes on to show.
+            outer.database.add(capture.database)
+        if self._ledger is None:
+            return
+        around = [each.database for each in capture.around]
+        self._tables_read = self._ledger.tables_read(capture.database, around, self._name, inherits)
+        if self._tables_read:
+            self._shows_uncommitted_rows = self._ledger.is_private(self._tables_read)
+            # Race: the view loads a row, a writer changes it, and a follower arrives. Only then
+            # does this build start, and show that row. So it counts as started at the view's read.
+            # Test: test_nor_does_a_slow_reply_to_a_follower
+            self._started_at = self._began_at - self._tables_read.head_start
+
+    async def _check_inputs(self, store: Store) -> bool:
+        """Ask whether all that the result was built from is still unchanged."""
+        if self._tables_read and self.runtime.tracker:
+            self._is_overtaken = await self.runtime.tracker.has_changed(store, self._tables_read)
+        return not self._is_overtaken
 
     # After a success
 
     async def _finish(self, outcome: Any) -> dict[str, Answer]:
-        loader, handle = self._loader, self._lease.handle
+        """Store what the loader gave, if that is allowed, and answer the caller."""
         try:
-            await self._take_added_tags()
-            encoded = await handle.executor.compute(lambda: self._encode(outcome))
+            await self._pin_added_tags()
+            encoded = await self._lease.handle.executor.compute(partial(self._encode, outcome))
         except Declined as declined:
             await self._fail(declined.failure or Declined())
             if declined.failure and self._is_refresh:
-                log_failed_refresh(loader.names[self.keys[0]], declined.failure)
+                log_failed_refresh(self._name, declined.failure)
             return dict.fromkeys(self.keys, Answer(None, None, "declined", outcome))
         except BaseException as error:
             await self._fail(error)
             raise
-        self._count(clock() - self._started)
+        self._count(clock() - self._started_at)
         if store_vetoes and any(veto() for veto in store_vetoes.copy()):
-            self._is_private = True
-        # A key that is left out is handed over as no bytes, which cannot say how old they are.
+            self._shows_uncommitted_rows = True
+
+        # A key that a batch left out is handed over as no bytes, which cannot say how old they are.
         shows_older_rows = self._tables_read and self._tables_read.head_start
-        if self._is_private or (shows_older_rows and len(encoded) < len(self.keys)):
+        if self._shows_uncommitted_rows or (shows_older_rows and len(encoded) < len(self.keys)):
             await self._release(Declined())
-        can_be_fenced, sent, written = (
-            self._lease.is_held and not handle.is_fallback,
-            clock(),
-            set[str](),
-        )
+
+        can_be_fenced = self._lease.is_held and not self._lease.handle.is_fallback
+        sent_at = clock()
+        written: set[str] = set()
         try:
-            written = await self._commit(encoded) if self._lease.is_held else written
+            if self._lease.is_held:
+                written = await self._commit(encoded)
         except BaseException as error:
             await self._release(error)
-            if not isinstance(error, Exception) or loader.options.on_outage is TRY_ANYWAY:
+            if not isinstance(error, Exception) or self._loader.options.on_outage is TRY_ANYWAY:
                 raise
-            can_be_fenced = False  # the caller keeps the value that it paid for
-            if loader.options.force:
-                handle.fall_back(error, loader.options, self.keys)  # the old one must still go
-            elif not handle.store.is_unavailable(error):
-                logger.exception("Could not store cache key %r.", loader.names[self.keys[0]])
+            self._go_on_without_storing(error)
+            can_be_fenced = False
         await self._lease.return_permit()
-        answers, took = {}, clock() - self._began
+
+        answers = {}
+        took = clock() - self._began_at
         for key in self.keys:
-            item, is_written = encoded.get(key), key in written
-            confirmed = sent if is_written and (item or not self._is_overtaken) else -math.inf
-            entry = item and item.entry
-            result = FlightResult(
-                entry, None, self._started, confirmed, tables_read=self._tables_read
-            )
-            self._results[key] = FlightResult() if self._is_private else result
+            item = encoded.get(key)  # None if a batch left the key out
+            is_written = key in written
+            self._results[key] = self._result_for_followers(item, is_written, sent_at)
             if item:
                 is_stored = is_written and item.ttl and not item.entry.invalid
-                answers[key] = Answer(
-                    item.value, item.entry, "stored" if is_stored else "built", outcome
-                )
+                how: Literal["stored", "built"] = "stored" if is_stored else "built"
+                answers[key] = Answer(item.value, item.entry, how, outcome)
             is_fenced = can_be_fenced and not is_written
-            self.runtime.emit("fenced" if is_fenced else "rebuilt", loader.names[key], took)
+            self.runtime.emit("fenced" if is_fenced else "rebuilt", self._loader.names[key], took)
         return answers
 
+    def _go_on_without_storing(self, error: Exception) -> None:
+        """The commit has failed. The caller still gets the value that it paid for."""
+        handle = self._lease.handle
+        options = self._loader.options
+        if options.force:
+            handle.fall_back(error, options, self.keys)  # the old value must still go
+        elif not handle.store.is_unavailable(error):
+            logger.exception("Could not store cache key %r.", self._name)
+
+    def _result_for_followers(
+        self, item: Encoded | None, is_written: bool, sent_at: float
+    ) -> FlightResult:
+        if self._shows_uncommitted_rows:
+            return FlightResult()  # no follower may take this one
+        # An entry says itself whether it was overtaken. An absence cannot.
+        is_confirmed = is_written and (item or not self._is_overtaken)
+        return FlightResult(
+            entry=item.entry if item else None,
+            started_at=self._started_at,
+            confirmed_at=sent_at if is_confirmed else -math.inf,
+            tables_read=self._tables_read,
+        )
+
     def _count(self, seconds: float) -> None:
-        loader, counter, tracker = self._loader, self.runtime.counter, self.runtime.tracker
+        counter = self.runtime.counter
+        tracker = self.runtime.tracker
         if counter is None:
             return
         for key in self.keys:
             old = self._lease.seen.get(key)
-            tables_read = old.tables_read if old and old.flags & LAGGING else None
-            tables = tracker.outdated_by(tables_read) if tracker and tables_read else ()
-            name = loader.counted_as or str(loader.names[key])
-            counter.count_build(loader.kind, name, seconds / len(self.keys), tables)
+            written_tables: tuple[str, ...] = ()  # those that ended the old entry
+            if tracker and old and old.tables_read and old.flags & LAGGING:
+                written_tables = tracker.outdated_by(old.tables_read)
+            name = self._loader.counted_as or str(self._loader.names[key])
+            counter.count_build(self._loader.kind, name, seconds / len(self.keys), written_tables)
 
-    async def _take_added_tags(self) -> None:
-        handle, tags = self._lease.handle, self._capture.added_tags
-        if tags and self._lease.is_held:
-            try:
-                handle.check(self.keys, self._loader.options)
-                await self._snapshot.add(
-                    handle.store, tags, pin_time(self.runtime), self._called_at
-                )
-            except Exception as error:
-                if not handle.store.is_unavailable(error):
-                    raise  # otherwise they stay unknown, so the entry is invalid
+    async def _pin_added_tags(self) -> None:
+        """Add the tags of `add_tags()` to the snapshot, as they were before the callback."""
+        handle = self._lease.handle
+        tags = self._capture.added_tags
+        if not (tags and self._lease.is_held):
+            return
+        try:
+            handle.check(self.keys, self._loader.options)
+            await self._snapshot.add(handle.store, tags, pin_time(self.runtime), self._called_at)
+        except Exception as error:
+            # In an outage their generations stay unknown, which makes the entry invalid.
+            if not handle.store.is_unavailable(error):
+                raise
 
     def _encode(self, outcome: Any) -> dict[str, Encoded]:
         """The entries to store, each with the capture's summary."""
-        options, capture, seen = self._loader.options, self._capture, self._lease.seen
-        # Pickling a lazy QuerySet runs its query.
+        options = self._loader.options
+        capture = self._capture
+        encoded = {}
+        # The capture is opened again, because pickling a lazy QuerySet runs its query.
         with capturing(capture):
-            encoded = {
-                key: encode(self.runtime, options, draft, self._snapshot, capture, seen.get(key))
-                for key, draft in self._loader.drafts(outcome, self.keys).items()
-            }
-        self._end_tracking(any(item.draft.inherits for item in encoded.values()))
+            for key, draft in self._loader.drafts(outcome, self.keys).items():
+                old = self._lease.seen.get(key)
+                encoded[key] = encode(self.runtime, options, draft, self._snapshot, capture, old)
+        self._work_out_inputs(any(item.draft.inherits for item in encoded.values()))
         visitor_reads = self._loader.visitor_reads(capture, outcome)
         for key, item in encoded.items():
             tables_read = self._tables_read if item.draft.tracked else None
@@ -301,67 +373,85 @@ class Build:
         return encoded
 
     async def _commit(self, encoded: dict[str, Encoded]) -> set[str]:
-        """The keys that were written. Their entries learn what their tags say by now."""
-        current: dict[str, bytes | None] = {}
+        """Write the entries, and return the keys that were written.
+
+        An entry whose tags or inputs changed during the run is marked so, in `encoded`.
+        """
+        generations_now: dict[str, bytes | None] = {}
 
         async def settle_tags(store: Store) -> None:
             ttl = max((item.ttl for item in encoded.values()), default=0)
             tags = [item.entry.tags for item in encoded.values()]
-            current.update(await self._snapshot.settle(store, tags, ttl))
+            generations_now.update(await self._snapshot.settle(store, tags, ttl))
 
         # These need only be sent after the callback has ended, so they travel with the commit.
         checks: list[Step[object]] = []
         if self._snapshot.generations or any(item.entry.tags for item in encoded.values()):
             checks.append(settle_tags)
         if self._tables_read:
-            checks.append(self._check_tables)
+            checks.append(self._check_inputs)
         values = {key: (item.entry.raw, item.ttl) for key, item in encoded.items()}
         endings = await self._lease.commit(values, checks)
+
         written = {key for key, ending in endings.items() if ending.held}
-        kept, usable = {key: item for key, item in encoded.items() if key in written}, set()
-        for key, item in kept.items():
-            entry = item.entry.checked(current)
+        usable = set()
+        for key in written & encoded.keys():
+            item = encoded[key]
+            entry = item.entry.checked(generations_now)
             if entry.tables_read and self._is_overtaken:
                 entry = entry.marked(invalid=True)
             encoded[key] = item._replace(entry=entry)
             if item.ttl and not (entry.invalid or entry.outdated):
                 usable.add(key)
-        self._yield_to_waiters(k for k, end in endings.items() if end.waited and k not in usable)
+        self._yield_to_waiters(
+            key for key, ending in endings.items() if ending.waited and key not in usable
+        )
         return written
 
     # After a failure
 
     async def _fail(self, error: BaseException) -> None:
-        loader, has_run, sent = self._loader, self._started > -math.inf, clock()
-        self._end_tracking(inherits=False)
-        if self._is_private:  # then so is the error
-            has_run, error = False, Declined() if isinstance(error, Exception) else error
-        refuses = has_run and self._ends_a_streak() and not isinstance(error, Declined)
-        error_ttl = loader.options.error_ttl if has_run and not self._is_refresh else 0
-        current = await self._release(error, REFUSAL if refuses else error_ttl)
+        """Release the lease, and decide whether the followers get the error too."""
+        sent_at = clock()
+        is_callbacks_error = self._called_at > -math.inf
+        self._work_out_inputs(inherits=False)
+        if self._shows_uncommitted_rows:  # then the error is only this caller's
+            is_callbacks_error = False
+            if isinstance(error, Exception):
+                error = Declined()
+
+        refuses_all = is_callbacks_error and self._is_last_try() and not isinstance(error, Declined)
+        remember_for = 0.0
+        if refuses_all:
+            remember_for = REFUSAL
+        elif is_callbacks_error and not self._is_refresh:
+            remember_for = self._loader.options.error_ttl
+        still_current = await self._release(error, remember_for)
+
         # An orphan may have used its caller's closed resources, so its error says nothing.
         if not isinstance(error, Exception) or self._is_orphan:
             return
         for key in self.keys:
-            if has_run:
-                raised, confirmed = (
-                    (error, error.__traceback__),
-                    sent if key in current else -math.inf,
-                )
-                refused = refusal(loader.names[key]) if refuses else None
+            name = self._loader.names[key]
+            if is_callbacks_error:
                 self._results[key] = FlightResult(
-                    None, raised, self._started, confirmed, refused, self._tables_read
+                    error=(error, error.__traceback__),
+                    started_at=self._started_at,
+                    confirmed_at=sent_at if key in still_current else -math.inf,
+                    refusal=refusal(name) if refuses_all else None,
+                    tables_read=self._tables_read,
                 )
             if not isinstance(error, Declined):
-                self.runtime.emit("failed", loader.names[key], clock() - self._began, error)
+                self.runtime.emit("failed", name, clock() - self._began_at, error)
 
-    def _ends_a_streak(self) -> bool:
+    def _is_last_try(self) -> bool:
+        """Whether its failure makes FAILURES_BEFORE_REFUSAL in a row, of a page or a fragment."""
         is_counted = not (self._loader.shares_errors or self._is_refresh)
         is_enough = self._lease.failures + 1 >= FAILURES_BEFORE_REFUSAL
         return is_counted and is_enough and self._loader.speaks_for_all
 
     async def _release(self, error: BaseException, error_ttl: float = 0) -> set[str]:
-        """The keys that nothing has invalidated since the callback started."""
+        """Give up the lease. Returns the keys that nothing has invalidated during the run."""
         if isinstance(error, GeneratorExit):  # a closed coroutine cannot await
             self._lease.forget(permit_too=True)
             return set()
@@ -373,17 +463,18 @@ class Build:
         endings = await self._lease.release(failure)
         await self._lease.return_permit()
         self._yield_to_waiters(key for key, ending in endings.items() if ending.waited)
-        if endings:
-            snapshot, store = self._snapshot, self._lease.handle.store
-            with suppress(Exception):  # the pins will lapse
-                current = await snapshot.settle(store, (), error_ttl if failure else 0)
-                has_same_tags = current == snapshot.generations
-                if has_same_tags and await self._check_tables(store):
-                    return {key for key, ending in endings.items() if ending.held}
+        if not endings:
+            return set()
+        store = self._lease.handle.store
+        with suppress(Exception):  # the tags' pins will lapse by themselves
+            generations_now = await self._snapshot.settle(store, (), error_ttl if failure else 0)
+            if generations_now == self._snapshot.generations and await self._check_inputs(store):
+                return {key for key, ending in endings.items() if ending.held}
         return set()
 
     def _yield_to_waiters(self, keys: Iterable[str]) -> None:
-        # Race: nothing usable was left, and our own next caller is closer than any other process.
-        # It would win every claim while they starve.
+        # Race: this run left nothing usable, so another process's waiter and our own next caller
+        # both claim again. Ours needs no wake-up, and would win every time. So it pauses first.
+        # Test: test_a_process_that_left_nothing_lets_a_waiting_one_go_first
         for key in keys:
-            self.runtime.yields_until.put(key, clock() + HEAD_START)
+            self.runtime.yields_until.put(key, clock() + YIELD_FOR)

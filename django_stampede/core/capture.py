@@ -128,9 +128,13 @@ class Capture:
             return
         for table, line in inner.writes.copy().items():
             self.writes.setdefault(table, line)
-        self.any_stale |= inner.any_stale
+        if inner.any_stale:
+            self.any_stale = True
         self.outdated_tags |= inner.outdated_tags
-        for cache, tags in inner.tags.items():
+        # Race: the callback has left a thread running, which uses another cached part while this
+        # one closes the capture. So go through copies, which cannot change size meanwhile.
+        # Test: test_a_thread_that_a_callback_leaves_behind_does_not_fail_its_build
+        for cache, tags in inner.tags.copy().items():
             merge(self.tags.setdefault(cache, {}), tags)
 
     def add_tags_of(self, cache: Runtime, entry: Entry, stale: bool) -> None:
@@ -139,7 +143,8 @@ class Capture:
             stale = True
             behind = entry.tags if entry.flags & STALE_PART else entry.outdated
             self.outdated_tags.update((cache, tag) for tag in behind)
-        self.any_stale |= stale
+        if stale:
+            self.any_stale = True
         if entry.tags:
             # The newer generations, so that it takes one more invalidation to outdate the whole.
             merge(self.tags.setdefault(cache, {}), {**entry.tags, **entry.outdated})

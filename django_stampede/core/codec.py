@@ -1,3 +1,5 @@
+"""From values to stored bytes and back, through django-redis' serializer and compressor."""
+
 import math
 import pickle
 from collections.abc import Callable, Mapping
@@ -41,11 +43,11 @@ class Codec:
     def payload(self, value: object) -> tuple[bytes, int]:
         """The bytes to put before a trailer, and the flag that describes them."""
         encoded = self._encode(value)
+        flag = 0
         if isinstance(encoded, int):
             # Plain django-redis could not read bare digits with a trailer behind them.
-            encoded, flag = self._serializer.dumps(value), INTEGER
-        else:
-            flag = 0
+            encoded = self._serializer.dumps(value)
+            flag = INTEGER
         return encoded.encode() if isinstance(encoded, str) else encoded, flag
 
     def entry(
@@ -68,7 +70,8 @@ class Codec:
         visitor_reads: bytes = b"",
     ) -> Entry:
         """The entry with more in its trailer, which it may not have had so far."""
-        payload, flags = entry.payload, entry.flags | flags
+        payload = entry.payload
+        flags |= entry.flags
         if entry.stored_at is None and payload.removeprefix(b"-").isdigit():
             payload, flag = self.payload(int(payload))
             flags |= flag

@@ -28,16 +28,23 @@ def encode(
     capture: Capture,
     replaced: Entry | None,
 ) -> Encoded:
-    (fresh, total), flags = draft.lifetime, options.flags
+    """The entry for a draft, with its tags. `replaced` is the entry that it takes the place of."""
+    fresh, total = draft.lifetime
+    flags = options.flags
     own = dict.fromkeys((*options.tags, *capture.added_tags), UNKNOWN)
     tags = own | snapshot.for_entries
     if draft.inherits:
         merge(tags, capture.tags.get(runtime, {}))
         if len(tags) > MAX_TAGS_WITH_INHERITED:
-            tags, total = own, 0
-    # Race: after a soft invalidation the whole is rebuilt first, from a part that is still old.
-    if capture.any_stale if draft.inherits else capture.has_outdated_part(runtime, tags):
-        fresh, flags = -_stale_for(replaced), flags | STALE_PART
+            tags = own
+            total = 0  # it is not stored
+    # Race: after a soft invalidation, this build runs before the refresh of a part that it uses.
+    # It would be fresh, with the old part in it. So it is stored as stale.
+    # Test: test_a_value_built_from_an_outdated_part_catches_up
+    has_old_part = capture.any_stale if draft.inherits else capture.has_outdated_part(runtime, tags)
+    if has_old_part:
+        fresh = -_stale_for(replaced)
+        flags |= STALE_PART
     return Encoded(draft.value, runtime.codec.entry(draft.value, flags, fresh, tags), total, draft)
 
 

@@ -1,4 +1,8 @@
-"""The stored format. docs/stored-format.md describes the bytes."""
+"""The stored format: the value as django-redis encodes it, and then a trailer of ours.
+
+The trailer has the entry's times, and a summary of what it was built from. A value that needs none
+of that has no trailer. docs/stored-format.md describes the bytes.
+"""
 
 import hashlib
 import math
@@ -17,9 +21,10 @@ from django_stampede.core.tables_read import TablesRead, unpack
 
 MAGIC = b"\xf5Stp"
 # Stamp, stored-at, fresh-until, flags, tag count; then the footer that all versions share:
-# trailer length, version, checksum, magic. stores/lua/prelude.lua knows these offsets too.
+# trailer length, version, checksum, magic. The Lua scripts know these offsets too.
 _TAIL = struct.Struct(">8sddBHIBI4s")
-_TAIL_SIZE, _FOOTER_SIZE = _TAIL.size, 13
+_TAIL_SIZE = _TAIL.size
+_FOOTER_SIZE = 13
 _unpack_footer = struct.Struct(">IBI4x").unpack_from
 _unpack_times_and_flags = struct.Struct(">8xddBH").unpack_from
 _UNCHECKED = 8  # the checksum and the magic
@@ -31,7 +36,7 @@ UNTIMED = 1  # stored by set() or remember(), so flexible() takes it as stale
 MARKED_STALE = 2
 INTEGER = 4  # the payload is an int that went through the serializer alone
 STALE_PART = 8  # built from a stale part, and so stale since its fresh-until
-TRACKED = 32  # a tables_read follows the tags
+TRACKED = 32  # the tables that it was built from follow the tags
 READ_VISITOR = 64  # and then what the build read of its visitor
 LAGGING = 256  # never stored: its tables have changed, and half of its lag is over
 
@@ -83,8 +88,10 @@ class Entry:
                         self.tags = _read_tags(raw[size:-_TAIL_SIZE])
                     return
                 self.invalid = True
-        self.size, self.flags = len(raw), UNTIMED
-        self.stored_at, self.fresh_until = None, math.inf
+        self.size = len(raw)
+        self.flags = UNTIMED
+        self.stored_at = None
+        self.fresh_until = math.inf
 
     @classmethod
     def build(
@@ -104,7 +111,7 @@ class Entry:
         tables_read: TablesRead | None = None,
         visitor_reads: bytes = b"",
     ) -> "Entry":
-        """The same times and summary under a new stamp."""
+        """A new entry with the same times, and the same summary where no other is given."""
         stored_at = time.time() if self.stored_at is None else self.stored_at
         summary = self.tags, tables_read or self.tables_read, visitor_reads or self.visitor_reads
         return Entry(_with_trailer(payload, flags, stored_at, self.fresh_until, *summary))
@@ -132,6 +139,11 @@ class Entry:
         return None if self.stored_at is None else max(0.0, time.time() - self.stored_at)
 
     @property
+    def head_start(self) -> float:
+        """How long before its build it read something that may have changed in between."""
+        return self.tables_read.head_start if self.tables_read else 0.0
+
+    @property
     def is_later_format(self) -> bool:
         return self.invalid and self.stored_at is None
 
@@ -148,29 +160,34 @@ class Entry:
 
     def checked(self, current: Mapping[str, bytes | None], named: Iterable[str] = ()) -> "Entry":
         """The entry as its tags' current generations leave it. It must have the named tags."""
-        invalid, outdated = any(tag not in self.tags for tag in named), {}
+        invalid = any(tag not in self.tags for tag in named)
+        outdated = {}
         for tag, stored in self.tags.items():
             # A missing generation counts as a change, which is what makes eviction safe.
-            if (generation := current[tag]) is None or generation[HARD] != stored[HARD]:
+            generation = current[tag]
+            if generation is None or generation[HARD] != stored[HARD]:
                 invalid = True
             elif generation != stored:
                 outdated[tag] = generation
         if not (invalid or outdated):
             return self
         entry = copy(self)
-        entry.invalid, entry.outdated = invalid or self.invalid, outdated
+        entry.invalid = invalid or self.invalid
+        entry.outdated = outdated
         return entry
 
     def marked(self, *, invalid: bool) -> "Entry":
         """The entry after a write to its tables: of no use, or else due for a refresh."""
         entry = copy(self)
-        entry.invalid, entry.flags = invalid or self.invalid, self.flags | LAGGING
+        entry.invalid = invalid or self.invalid
+        entry.flags = self.flags | LAGGING
         return entry
 
 
 @lru_cache(maxsize=256)
 def _read_tags(listed: bytes) -> Mapping[str, bytes]:
-    tags, start = {}, 0
+    tags = {}
+    start = 0
     while start < len(listed):
         end = start + 2 + int.from_bytes(listed[start : start + 2])
         tags[listed[start + 2 : end].decode()] = listed[end : end + GENERATION_SIZE]

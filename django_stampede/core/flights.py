@@ -1,4 +1,8 @@
-"""Coalescing in the process: one caller per key deals with the store, and the rest follow it."""
+"""Coalescing within a process: one caller per key deals with the store, and the rest follow it.
+
+That caller is the *leader*, and its attempt is a *flight*. So 200 threads that miss one key send
+the store one claim.
+"""
 
 import math
 import threading
@@ -12,7 +16,7 @@ from django_stampede.exceptions import RebuildFailed
 from django_stampede.runtime.executors import NeedsThread
 from django_stampede.runtime.primitives import Event, Wakeups, clock
 
-# A follower who is older than her leader by less than this is not worth a new claim.
+# A follower that came before its leader by less than this is not worth a new claim.
 NEGLIGIBLE = 0.01
 
 
@@ -21,10 +25,10 @@ class FlightResult(NamedTuple):
 
     entry: Entry | None = None
     error: tuple[Exception, TracebackType | None] | None = None
-    started: float = -math.inf  # just before the callback started
-    confirmed: float = -math.inf  # just before the read or commit that showed it to be current
+    started_at: float = -math.inf  # just before the callback started
+    confirmed_at: float = -math.inf  # just before the read or commit that found it current
     refusal: RebuildFailed | None = None  # for followers who are not handed the error itself
-    tables_read: TablesRead | None = None  # what the run read, which an error or absence cannot say
+    tables_read: TablesRead | None = None  # for an error or an absence, which has no entry
 
 
 class Flight:
@@ -36,7 +40,8 @@ class Flight:
         self.since = since  # when its oldest caller came. It waits for runs younger than that.
         self.needs_thread = needs_thread
         self.finished = Event()
-        self._lifespan, self._joinable = lifespan, joinable
+        self._lifespan = lifespan
+        self._joinable = joinable
         self._result: FlightResult | None = None
         self.restart_clock()
 
@@ -55,27 +60,25 @@ class Flight:
     def error(self) -> Exception | None:
         return self._result.error[0] if self._result and self._result.error else None
 
-    def had_head_start(self, joined_at: float) -> bool:
-        """Whether its callback started after she came, yet shows what was read before."""
-        if (result := self._result) is None or result.entry is None:
+    def used_rows_older_than(self, moment: float) -> bool:
+        """Whether its callback started after that moment, yet shows what was read before it."""
+        result = self._result
+        if result is None or result.entry is None:
             return False
-        tables_read = result.entry.tables_read
-        return bool(
-            tables_read and result.started <= joined_at < result.started + tables_read.head_start
-        )
+        return result.started_at <= moment < result.started_at + result.entry.head_start
 
     def result_for(
         self, joined_at: float, is_usable: Callable[[Entry], bool]
     ) -> FlightResult | None:
-        """The result, if it may go to a follower whose call began at that time.
-
-        Race: the callback reads a row, a writer changes it and deletes the key, and only then
-        does the follower arrive. She must get neither the old row nor the error about its absence.
-        """
-        if (result := self._result) is None or joined_at < result.started:
-            return result  # the callback is younger than any invalidation that she knows of
-        # Otherwise only a read or commit that was sent after she came shows that there was none.
-        if joined_at < result.confirmed and (result.entry is None or is_usable(result.entry)):
+        """The result, if it may go to a follower whose call began at that time."""
+        result = self._result
+        if result is None or joined_at < result.started_at:
+            return result  # the callback started after any invalidation that came before the call
+        # Race: the callback reads a row, a writer changes it and deletes the key, and only then
+        # does the follower arrive. It must get neither the old row nor an error about its absence.
+        # Only a read or a commit that was sent after it came shows that there was no such delete.
+        # Test: test_a_caller_between_a_commit_and_its_leaders_return_does_not_get_a_deleted_value
+        if joined_at < result.confirmed_at and (result.entry is None or is_usable(result.entry)):
             return result
         return None
 
@@ -84,28 +87,37 @@ class Flights:
     """This process's flights, by key."""
 
     def __init__(self, lifespan: float, wakeups: Wakeups) -> None:
-        self._lifespan, self._wakeups = lifespan, wakeups
+        self._lifespan = lifespan
+        self._wakeups = wakeups
         self._by_key: dict[str, list[Flight]] = {}
         self._lock = threading.Lock()
 
     def join(
         self, since: Mapping[str, float], needs_thread: NeedsThread | None, *, alone: bool = False
     ) -> tuple[dict[str, Flight], dict[str, Flight]]:
-        """The flights that the caller now leads, and those that it follows."""
-        led, followed, now = {}, {}, clock()
+        """The flights that the caller now leads, and those that it follows.
+
+        `since` has the time of its call for each key. `alone`: it neither follows nor is followed.
+        """
+        leading = {}
+        following = {}
+        now = clock()
         with self._lock:
             for key, arrived in since.items():
                 flights = self._by_key.setdefault(key, [])
-                if not alone and (flight := next((f for f in flights if f.is_joinable(now)), None)):
-                    followed[key] = flight
-                    # Race: a newcomer took the lead before those who sat through the last run.
-                    if arrived < flight.since - NEGLIGIBLE:
-                        flight.since = arrived
-                        self._wakeups.wake([key])
-                else:
-                    led[key] = Flight(arrived, self._lifespan, needs_thread, joinable=not alone)
-                    flights.append(led[key])
-        return led, followed
+                flight = next((each for each in flights if each.is_joinable(now)), None)
+                if alone or flight is None:
+                    leading[key] = Flight(arrived, self._lifespan, needs_thread, joinable=not alone)
+                    flights.append(leading[key])
+                    continue
+                following[key] = flight
+                # Race: a newcomer takes the lead before a caller who sat through the last run, and
+                # for whom an older run would do. So wake the leader, to claim for that caller too.
+                # Test: test_a_newcomer_who_leads_fetches_the_result_for_an_older_follower
+                if arrived < flight.since - NEGLIGIBLE:
+                    flight.since = arrived
+                    self._wakeups.wake([key])
+        return leading, following
 
     def finish(self, key: str, flight: Flight, result: FlightResult | None = None) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from django_stampede.conf import Settings
 from django_stampede.core.codec import Codec
-from django_stampede.core.counter import Counter
+from django_stampede.core.counts import Counter
 from django_stampede.core.flights import Flights
 from django_stampede.core.options import TRY_ANYWAY, OnOutage, Options, make_options
 from django_stampede.core.store import Backlog, Store
@@ -55,7 +55,8 @@ class Runtime:
         fallback: Store,
         backlog: Backlog | None = None,
     ) -> None:
-        self.settings, self.emit = settings, emit
+        self.settings = settings
+        self.emit = emit
         self.codec, self.wakeups, self.stores, self.disconnect = storage
         self.fallback = Stores(fallback, fallback)  # for as long as the server is away
         self.backlog = backlog  # with ON_OUTAGE "memory"
@@ -65,7 +66,8 @@ class Runtime:
         self.renewer = Renewer()
         self.scheduler = Scheduler(settings)
         self.turnstiles = Turnstiles()
-        self.has_had_permits = self.has_warned_of_keys = False
+        self.has_had_permits = False
+        self.has_warned_of_keys = False
         self.key_differs_on_worker: BoundedDict[bool] = BoundedDict()
         # Tags that an entry had beyond those its caller names, to ask for in the same trip.
         self.unnamed_tags: BoundedDict[tuple[str, ...]] = BoundedDict()

@@ -28,12 +28,12 @@ class Draft(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """What a caller got for a key that was not fresh."""
+    """What a caller got for a key."""
 
     value: Any
     entry: Entry | None
     # "stored", "built" and "declined" are from its own run. "waited" is from another caller's.
-    how: Literal["stored", "built", "declined", "waited", "gave up"]
+    how: Literal["hit", "stored", "built", "declined", "waited", "gave up"]
     outcome: Any = None  # what its own run returned
 
 

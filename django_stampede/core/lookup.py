@@ -62,7 +62,8 @@ async def lookup(
 async def lookup_many(
     handle: Handle, names: Mapping[str, str], options: Options
 ) -> dict[str, Found]:
-    began, keys = clock() if cache_event.receivers else 0.0, list(names)
+    began = clock() if cache_event.receivers else 0.0
+    keys = list(names)
     try:
         handle.check(keys, options)
         entries = await read_entries(handle, keys, options.tags, "local")
@@ -95,6 +96,7 @@ def serve_hit(handle: Handle, name: str, hit: Hit) -> Any:
     if open_captures.get():
         note_hit(handle.runtime, hit.entry, type(hit) is Stale)
     if hit.began:
-        duration, age = clock() - hit.began, hit.entry.age
+        duration = clock() - hit.began
+        age = hit.entry.age
         handle.runtime.emit("stale" if type(hit) is Stale else "hit", name, duration, age=age)
     return hit.value

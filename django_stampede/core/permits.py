@@ -1,4 +1,8 @@
-"""MAX_CONCURRENT_REBUILDS: the right to run a callback at all, whatever its key."""
+"""MAX_CONCURRENT_REBUILDS: the right to run a callback at all, whatever its key.
+
+A permit is asked for with the claim, and goes back with the commit, so a free one costs no round
+trip. A caller that gets none waits in the store's queue, and holds no lease meanwhile.
+"""
 
 import os
 from collections.abc import Sequence
@@ -18,20 +22,24 @@ class Permit:
     def __init__(self, handle: Handle, options: Options) -> None:
         self.token = f"permit:{os.urandom(12).hex()}"  # also the name under which it is woken
         self.is_queued = False
-        self._options, self._arrived = options, clock()
+        self._options = options
+        self._arrived = clock()
         self._handle = handle  # of the store that was asked last
-        self._is_out = False  # that store may count it
-        self._was_cut_off = False  # as opposed to refused, of which no breaker knows the end
+        self._is_at_store = False  # that store may have it in its queue, or among its holders
+        # The server is down, as opposed to refusing writes. Only then can we tell when it is back.
+        self._was_cut_off = False
         self._renewal: Renewal | None = None
         self._renewed_until = 0.0
 
     @property
     def is_granted(self) -> bool:
-        return self._is_out and not self.is_queued
+        return self._is_at_store and not self.is_queued
 
     def ask_with(self, handle: Handle) -> PermitTerms:
         """The terms to send to this handle's store."""
-        self._handle, self._is_out, self.is_queued = handle, True, False
+        self._handle = handle
+        self._is_at_store = True
+        self.is_queued = False
         self._was_cut_off |= handle.is_fallback and handle.runtime.stores.blocking.has_outage
         return self._terms()
 
@@ -40,18 +48,26 @@ class Permit:
         # In an outage no process knows of the others, so each runs one at a time.
         limit = 1 if self._handle.is_fallback else runtime.settings.max_concurrent_rebuilds or 1
         rank = int(self._options.queues_last)
-        age, lease = clock() - self._arrived, runtime.settings.lease
+        age = clock() - self._arrived
+        lease = runtime.settings.lease
         return PermitTerms(self.token, limit, lease, rank, age, runtime.has_had_permits)
 
     async def wait(self, longest: float) -> tuple[Handle, bool]:
-        """Keep the place in the queue for one pause. Gives the handle to go on with, and whether
-        it is time to claim: the permit is granted, or its queue has moved to another store."""
-        handle, runtime = self._handle, self._handle.runtime
+        """Keep the place in the queue for one pause.
+
+        Returns the handle to go on with, and whether it is time to claim: the permit is granted,
+        or its queue has moved to another store.
+        """
+        handle = self._handle
+        runtime = handle.runtime
+        key = handle.store.permit_key()
         runtime.has_had_permits |= not handle.is_fallback
-        # Race: it is granted between our asking and our waiting. So watch before asking.
+        # Race: a holder passes its permit on after we have asked and before we wait, so that the
+        # wake-up finds nobody listening. So start to listen before asking.
+        # Test: test_a_permit_that_is_passed_on_just_after_the_asking_wakes_its_waiter
         with runtime.wakeups.watch([self.token]) as woken:
             try:
-                handle.check([key := handle.store.permit_key()], self._options)
+                handle.check([key], self._options)
                 ask_again = await handle.store.ask_for_permit(self.ask_with(handle))
             except Exception as error:
                 await self.give_back(handle.executor)
@@ -62,7 +78,8 @@ class Permit:
             is_granted = not ask_again or await handle.executor.wait(woken, pause)
         if self._was_cut_off and not runtime.stores.blocking.has_outage:
             await self.give_back(handle.executor)
-            self._handle, self._was_cut_off = handle.on_server(), False
+            self._handle = handle.on_server()
+            self._was_cut_off = False
             return self._handle, True
         return handle, is_granted
 
@@ -70,24 +87,32 @@ class Permit:
         runtime = self._handle.runtime
         runtime.has_had_permits |= not self._handle.is_fallback
         self._renewed_until = clock() + runtime.settings.max_rebuild
-        # Race: Redis goes away, or comes back, while this runs. Both stores must count it.
+        # Race: Redis goes away while this build runs, and another caller asks the fallback store
+        # for a permit. So both stores count this one.
+        # Test: test_a_run_from_before_an_outage_counts_during_it
         drive(runtime.fallback.blocking.renew_permits([self._terms()._replace(limit=1)]))
         self._renewal = runtime.renewer.keep(PERMIT_HEARTBEAT, _renew, self, self._abandon)
 
     def forget(self) -> None:
-        """It went back with a claim, a commit or a release."""
-        self._is_out = self.is_queued = False
-        if renewal := self._renewal:
-            runtime, self._renewal = self._handle.runtime, None
-            runtime.renewer.drop(renewal)
-            drive(runtime.fallback.blocking.return_permit(self._terms()._replace(limit=1)))
-            if self._handle.is_fallback:
-                self._handle, self._is_out = self._handle.on_server(), True
+        """The store has taken it back, along with a claim, a commit or a release."""
+        self._is_at_store = self.is_queued = False
+        renewal = self._renewal
+        if renewal is None:
+            return
+        self._renewal = None
+        runtime = self._handle.runtime
+        runtime.renewer.drop(renewal)
+        drive(runtime.fallback.blocking.return_permit(self._terms()._replace(limit=1)))
+        if self._handle.is_fallback:
+            # If the server came back during the run, the renewals have registered it there too.
+            self._handle = self._handle.on_server()
+            self._is_at_store = True
 
     async def give_back(self, executor: Executor) -> None:
-        """Or leave the queue. It does nothing the second time."""
-        while self._is_out:
-            handle, terms = self._handle.on(executor), self._terms()
+        """Return the permit, or leave the queue. It does nothing the second time."""
+        while self._is_at_store:
+            handle = self._handle.on(executor)
+            terms = self._terms()
             self.forget()
             with suppress(Exception):  # it will lapse
                 handle.store.check([handle.store.permit_key()])
@@ -98,10 +123,14 @@ class Permit:
 
 
 def _renew(permits: Sequence[Permit]) -> list[bool]:
-    runtime, now = permits[0]._handle.runtime, clock()
-    if live := [permit._terms() for permit in permits if permit._renewed_until > now]:
+    """Renew all of a process's permits, in both stores. False for each that is past its time."""
+    runtime = permits[0]._handle.runtime
+    now = clock()
+    live = [permit._terms() for permit in permits if permit._renewed_until > now]
+    if live:
         drive(runtime.fallback.blocking.renew_permits([t._replace(limit=1) for t in live]))
-        store, limit = runtime.stores.blocking, runtime.settings.max_concurrent_rebuilds or 1
+        store = runtime.stores.blocking
+        limit = runtime.settings.max_concurrent_rebuilds or 1
         store.check([store.permit_key()])
         drive(store.renew_permits([terms._replace(limit=limit) for terms in live]))
     return [permit._renewed_until > now for permit in permits]

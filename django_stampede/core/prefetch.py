@@ -1,4 +1,8 @@
-"""Reading in one round trip the entries that a render is likely to ask for one by one."""
+"""Reading in one round trip the entries that a render is likely to ask for one by one.
+
+`Habits` remembers which fragments a template's earlier renders asked for. `Prefetch` stands in for
+the store during one render, and reads all of those along with the first.
+"""
 
 from collections.abc import Sequence
 from copy import copy
@@ -43,7 +47,8 @@ class Habits:
         return expected
 
     def note(self, key: str, tags: Sequence[str]) -> None:
-        if (is_known := key in self._asked) or len(self._asked) < MAX_KEYS:
+        is_known = key in self._asked
+        if is_known or len(self._asked) < MAX_KEYS:
             self._asked[key] = _Asked(tags, self._renders, is_known)
 
 
@@ -51,13 +56,17 @@ class Prefetch:
     """One render's view of a store, for `lookup`. It holds bytes, which are judged as any are."""
 
     def __init__(self, handle: Handle, habits: Habits) -> None:
-        self._store, self._runtime, self._habits = handle.store, handle.runtime, habits
+        self._store = handle.store
+        self._runtime = handle.runtime
+        self._habits = habits
         self.check = handle.store.check
-        self._expected, self._asked = habits.start_render(), set[str]()
+        self._expected = habits.start_render()
+        self._asked: set[str] = set()
         self._values: dict[str, bytes | None] = {}
         self._generations: dict[str, bytes | None] = {}
         self._last_change: object = None
-        self._good_until, self._reads_left = 0.0, MAX_READS
+        self._good_until = 0.0
+        self._reads_left = MAX_READS
 
     @classmethod
     def on(cls, handle: Handle, habits: Habits) -> Handle:
@@ -73,11 +82,14 @@ class Prefetch:
     ) -> list[bytes | None]:
         if len(keys) != 1 or self._store.has_outage:
             return await self._store.read(keys, tags, source)
-        if (key := keys[0]) not in self._asked:
+        key = keys[0]
+        if key not in self._asked:
             self._asked.add(key)
             self._expected.pop(key, None)
             self._habits.note(key, tags)
-        # Race: this process has written or invalidated something since, perhaps this very entry.
+        # Race: this render reads ahead, and a caller in this process then changes one of those
+        # entries. So any change by this process discards what was read.
+        # Test: test_a_change_in_the_middle_of_a_render_shows_in_it
         is_good = self._last_change is self._store.last_change and clock() < self._good_until
         if not is_good and self._expected and self._reads_left:
             is_good = await self._read_ahead(key, tags, source)
@@ -89,9 +101,11 @@ class Prefetch:
         return await self._store.read(keys, tags, source)
 
     async def _read_ahead(self, key: str, tags: Sequence[str], source: Source) -> bool:
-        wanted, unnamed = {key: tags, **self._expected}, self._runtime.unnamed_tags
+        wanted = {key: tags, **self._expected}
+        unnamed = self._runtime.unnamed_tags
         all_tags = list({t for k, named in wanted.items() for t in (*named, *unnamed.get(k, ()))})
-        last_change, good_until = self._store.last_change, clock() + LONGEST_USE
+        last_change = self._store.last_change
+        good_until = clock() + LONGEST_USE
         self._reads_left -= 1
         try:
             found = await self._store.read(list(wanted), all_tags, source)
@@ -101,5 +115,6 @@ class Prefetch:
             return False
         self._values = dict(zip(wanted, found[: len(wanted)], strict=True))
         self._generations = dict(zip(all_tags, found[len(wanted) :], strict=True))
-        self._last_change, self._good_until = last_change, good_until
+        self._last_change = last_change
+        self._good_until = good_until
         return True

@@ -22,16 +22,21 @@ async def read_entry(
     tracked: bool = False,
 ) -> Entry | None:
     """`read_entries` for one key, in one round trip also where it has tags that are not named."""
-    runtime, clock = handle.runtime, None
+    runtime = handle.runtime
+    clock = None
     asked = tags if source == "replica" else tags + runtime.unnamed_tags.get(key, ())
     if asked:
         found = await handle.store.read((key,), (*asked, CLOCK) if tracked else asked, source)
-        raw, clock = found.pop(0), found.pop() if tracked else None
+        raw = found.pop(0)
+        if tracked:
+            clock = found.pop()
         current = dict(zip(asked, found))  # noqa: B905 - a keyword makes zip() four times slower
     elif tracked:
-        (raw, clock), current = await handle.store.get_with_clock(key, source), {}
+        raw, clock = await handle.store.get_with_clock(key, source)
+        current = {}
     else:
-        raw, current = await handle.store.get(key, source), {}
+        raw = await handle.store.get(key, source)
+        current = {}
     if raw is None:
         return None
     entry = Entry(raw)
@@ -56,7 +61,8 @@ async def read_entries(
     current = dict(zip(asked, found[len(keys) :], strict=True))
     await _read_other_tags(handle, list(filter(None, entries)), current, source)
     entries = [entry and entry.checked(current, tags) for entry in entries]
-    if not (tracked := [entry for entry in entries if entry and entry.tables_read]):
+    tracked = [entry for entry in entries if entry and entry.tables_read]
+    if not tracked:
         return entries
     judged = iter(await _judge(handle, tracked, current, source))
     return [next(judged) if entry and entry.tables_read else entry for entry in entries]
@@ -70,7 +76,8 @@ async def judged(handle: Handle, entry: Entry) -> Entry:
 async def _judge(
     handle: Handle, tracked: list[Entry], current: dict[str, bytes | None], source: Source
 ) -> list[Entry]:
-    if (tracker := handle.runtime.tracker) is None:  # nothing tells this process of writes
+    tracker = handle.runtime.tracker
+    if tracker is None:  # nothing tells this process of writes
         return [entry.marked(invalid=True) for entry in tracked]
     if CLOCK not in current:
         (current[CLOCK],) = await handle.store.read((), [CLOCK], _never_a_replica(source))
@@ -84,7 +91,8 @@ def _never_a_replica(source: Source) -> Source:
 async def _read_other_tags(
     handle: Handle, entries: list[Entry], current: dict[str, bytes | None], source: Source
 ) -> None:
-    if unread := list({tag for entry in entries for tag in entry.tags if tag not in current}):
+    unread = list({tag for entry in entries for tag in entry.tags if tag not in current})
+    if unread:
         found = await handle.store.read((), unread, _never_a_replica(source))
         current.update(zip(unread, found, strict=True))
 

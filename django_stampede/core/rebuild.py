@@ -1,13 +1,18 @@
 """From a miss to a value, with one run of the callback among all who miss together.
 
-In each process one caller leads a key's flight, and the rest follow it. The leader claims the
-lease. If it wins, it builds. If not, it waits for the holder or for a permit, and reads again.
-Any run that starts after a caller came is good for her, whatever is invalidated meanwhile, so
-she waits for the run that she found and at most one more.
+A caller goes round by round until each of its keys has an answer. In a round it takes one of two
+parts for each key:
 
-A single key is a batch of one. A caller first sees to the keys that it leads and only then
-waits for those that it follows, and it never waits while it holds a lease. So overlapping
-batches cannot deadlock.
+- The first caller in this process *leads* the key's flight, and claims the lease from the store.
+  If it wins, it builds. If another process holds the lease, it waits and then reads again.
+- Later callers *follow* that flight. They send nothing, and wait for the leader's result.
+
+A result may be too old for a caller, who came after the key was invalidated. That caller goes
+another round. Any run that starts after a caller came is new enough, whatever is invalidated
+meanwhile. So a caller waits for the run that it found, and at most one more.
+
+A single key is a batch of one. A caller first sees to the keys that it leads, and only then waits
+for those that it follows. It never waits while it holds a lease. So batches cannot deadlock.
 """
 
 import math
@@ -37,22 +42,22 @@ from django_stampede.core.tags import UNKNOWN
 from django_stampede.exceptions import RebuildFailed, WaitTimeout
 from django_stampede.runtime.primitives import Event, clock
 
-# A follower sits through this many runs that had nothing to store, and then gives up.
-DECLINED_TO_SIT_THROUGH = 2
-# After this many results that show rows from before she came, a caller builds her own.
-TOO_OLD_TO_SIT_THROUGH = 2
-# A value that changed under a claim is read again at once, also a little past the deadline.
+# A follower gives up after this many runs that had nothing to store.
+MAX_DECLINED_RUNS = 2
+# After this many results that show rows from before it came, a caller builds its own.
+MAX_TOO_OLD_RESULTS = 2
+# A value that changed under a claim is read again at once, even this long after the deadline.
 REREAD_ALLOWANCE = 1.0
 
 
 class _OutOfTime(Exception):
-    pass
+    """The caller's `wait` is over."""
 
 
 async def rebuild(
     handle: Handle, loader: Loader, seen: Mapping[str, Entry | None]
 ) -> dict[str, Answer]:
-    """`seen` has each key to get, with the unusable entry that is there, if any."""
+    """Get answers for the keys of `seen`, which has the unusable entry of each, if there is one."""
     refuse_recursion(handle.runtime, loader, seen)
     return await _Rebuild(handle, loader, seen).run()
 
@@ -61,54 +66,76 @@ class _Rebuild:
     """One caller's progress towards its missing keys."""
 
     def __init__(self, handle: Handle, loader: Loader, seen: Mapping[str, Entry | None]) -> None:
-        self._handle, self._runtime, self._executor = handle, handle.runtime, handle.executor
-        self._loader, self._options = loader, loader.options
+        self._handle = handle  # replaced if an outage moves the call to the fallback store
+        self._runtime = handle.runtime
+        self._executor = handle.executor
+        self._loader = loader
+        self._options = loader.options
+
+        # A key moves from the first of these to the second.
         self._missing = dict(seen)
         self._answers: dict[str, Answer] = {}
-        self._led: dict[str, Flight] = {}
+        # The flights that this caller leads in the present round.
+        self._leading: dict[str, Flight] = {}
+
         self._arrived = clock()
-        self._since = dict.fromkeys(seen, self._arrived)  # she may take runs granted after this
         self._deadline = self._arrived + self._options.wait
-        self._permit = permit_for(handle, self._options)
+        # For each key: a run that started after this moment is new enough for the caller.
+        self._since = dict.fromkeys(seen, self._arrived)
+        self._permit = permit_for(handle, self._options)  # None unless there is a cap
         self._has_claimed = False
-        self._failures_seen = self._declines_seen = self._too_old_seen = 0
+        self._failed_runs = 0
+        self._declined_runs = 0
+        self._too_old_results = 0
+
+        # Nobody else can see what the caller's open transaction has written. So where an entry
+        # shows such a table, the caller must build its own.
         tracker = self._runtime.tracker
-        self._has_written = bool(tracker and tracker.has_pending_writes())
-        self._own = {key for key, entry in seen.items() if entry and self._lacks_her_writes(entry)}
+        self._has_pending_writes = bool(tracker and tracker.has_pending_writes())
+        self._to_build_alone = {
+            key for key, entry in seen.items() if entry and self._lacks_callers_writes(entry)
+        }
 
     async def run(self) -> dict[str, Answer]:
         with suppress(_OutOfTime):
-            while self._missing and self._declines_seen < DECLINED_TO_SIT_THROUGH:
-                if self._too_old_seen >= TOO_OLD_TO_SIT_THROUGH:
-                    self._own.update(self._missing)
-                own = [key for key in self._missing if key in self._own]
-                await (self._build_alone(own) if own else self._round())
+            while self._missing and self._declined_runs < MAX_DECLINED_RUNS:
+                if self._too_old_results >= MAX_TOO_OLD_RESULTS:
+                    self._to_build_alone.update(self._missing)
+                alone = [key for key in self._missing if key in self._to_build_alone]
+                if alone:
+                    await self._build_alone(alone)
+                else:
+                    await self._round()
         if self._missing:
             await self._give_up(next(iter(self._missing)))
         return self._answers
 
     async def _round(self) -> None:
-        # Race: a permit holder follows a leader who is queued for that very permit. So under a
-        # cap a nested caller follows nobody. It waits only for a lease, whose holder is running.
+        """Join each missing key's flight. Lead those that are new, and then follow the others."""
+        # Race: a build holds the last permit, and its callback asks for a key whose leader is
+        # queued for that very permit. Each would wait for the other. So under a cap, a nested
+        # caller follows nobody. It waits only for a lease, whose holder is running.
+        # Test: test_a_nested_build_uses_its_callers_permit_even_if_its_key_is_queued
         is_nested = self._runtime.settings.max_concurrent_rebuilds and not self._permit
-        self._led, followed = self._runtime.flights.join(
+        self._leading, following = self._runtime.flights.join(
             {key: self._since[key] for key in self._missing},
             self._executor.needs_thread(),
             alone=bool(self._options.force or is_nested),
         )
         try:
-            while self._led:
+            while self._leading:
                 await self._lead()
         finally:
-            for key in list(self._led):
-                self._finish(key, None)
+            for key in list(self._leading):
+                self._finish_flight(key, None)
             await self._return_permit()
-        if not await self._sidestep_deadlock(list(followed)):
-            for key, flight in followed.items():
-                await self._follow(key, flight)
+        if await self._build_if_waiting_would_deadlock(list(following)):
+            return
+        for key, flight in following.items():
+            await self._follow(key, flight)
 
     async def _build_alone(self, keys: Sequence[str]) -> None:
-        """With no lease: nobody waits for this run, and it is not stored."""
+        """Build with no lease. Nobody waits for this run, and it is not stored."""
         try:
             while self._permit and not self._permit.is_granted:
                 await self._wait_for_permit()
@@ -117,61 +144,84 @@ class _Rebuild:
             await self._return_permit()
 
     async def _return_permit(self) -> None:
-        if self._permit and not isinstance(sys.exception(), GeneratorExit):
+        is_closed = isinstance(sys.exception(), GeneratorExit)  # a closed coroutine cannot await
+        if self._permit and not is_closed:
             await self._permit.give_back(self._executor)
 
     # Leading
 
     async def _lead(self) -> None:
-        keys, permit = list(self._led), self._permit
-        if permit and permit.is_queued and not await self._wait_for_permit():
-            return await self._reread(keys)
-        if (pause := max(self._runtime.yields_until.get(k, 0.0) for k in keys) - clock()) > 0:
-            await self._executor.wait(Event(), pause)
-        lease, seen = (
-            Lease(self._handle, self._options, self._permit),
-            {k: self._missing[k] for k in keys},
-        )
-        # Race: the holder lets go between our claim and our wait. So watch before claiming.
+        """Claim the leases once. Then build, or else wait for their holders and read again."""
+        keys = list(self._leading)
+        if self._is_queued() and not await self._wait_for_permit():
+            await self._reread(keys)  # someone may have stored the values meanwhile
+            return
+        await self._let_other_processes_go_first(keys)
+
+        lease = Lease(self._handle, self._options, self._permit)
+        # Race: the holder lets go after our claim and before our wait, so that its wake-up finds
+        # nobody listening. So start to listen before claiming.
+        # Test: test_a_holder_that_lets_go_just_after_a_claim_wakes_the_claimant
         with self._runtime.wakeups.watch(keys) as woken:
-            since = {} if self._options.force else {key: self._led[key].since for key in keys}
-            obey = "nothing" if self._has_written else self._options.obey
-            sent = clock()
-            claims = await lease.claim(seen, obey, since, expects_to_win=not self._has_claimed)
-            self._handle, self._has_claimed = lease.handle, True
-            for key in keys:
-                if claims[key].verdict is Verdict.HANDED:
-                    self._take_hand_off(key, claims.pop(key), since[key], sent)
-            if won := [key for key, claim in claims.items() if claim.verdict is Verdict.WON]:
+            sent_at = clock()
+            claims = await self._claim(lease, keys, sent_at)
+            won = [key for key, claim in claims.items() if claim.verdict is Verdict.WON]
+            if won:
                 for key in set(claims).difference(won):
-                    self._finish(key, None)  # their followers need not sit through our callback
+                    self._finish_flight(key, None)  # its followers need not wait for our callback
                 await self._build(lease, won)
-            elif claims and not (self._permit and self._permit.is_queued):
-                await self._wait_for_holders(claims, woken, sent)
-                if self._led:
-                    await self._reread(list(self._led))
-        return None
+            elif claims and not self._is_queued():
+                await self._wait_for_holders(claims, woken, sent_at)
+                if self._leading:
+                    await self._reread(list(self._leading))
+
+    def _is_queued(self) -> bool:
+        return bool(self._permit and self._permit.is_queued)
+
+    async def _let_other_processes_go_first(self, keys: Sequence[str]) -> None:
+        """Pause if this process has just had one of the leases. See `Build._yield_to_waiters`."""
+        pause = max(self._runtime.yields_until.get(key, 0.0) for key in keys) - clock()
+        if pause > 0:
+            await self._executor.wait(Event(), pause)
+
+    async def _claim(self, lease: Lease, keys: Sequence[str], sent_at: float) -> dict[str, Claim]:
+        """The store's verdicts. A key for which it hands over a result is dealt with here."""
+        seen = {key: self._missing[key] for key in keys}
+        since = {} if self._options.force else {key: self._leading[key].since for key in keys}
+        # The caller's own writes may have cured a failure that the store remembers.
+        obey = "nothing" if self._has_pending_writes else self._options.obey
+        claims = await lease.claim(seen, obey, since, expects_to_win=not self._has_claimed)
+        self._handle = lease.handle
+        self._has_claimed = True
+        for key in keys:
+            if claims[key].verdict is Verdict.HANDED:
+                self._take_hand_off(key, claims.pop(key), since[key], sent_at)
+        return claims
 
     async def _build(self, lease: Lease, keys: Sequence[str]) -> None:
-        began, loader, results = clock(), self._loader, dict[str, FlightResult]()
+        began = clock()
+        loader = self._loader
         if not loader.shares_errors and lease.failures + 1 >= FAILURES_BEFORE_REFUSAL:
             loader = loader.for_last_try()
-        # The build takes the flights and the permit along, as it may outlive this caller.
-        flights = {key: self._led.pop(key) for key in keys if key in self._led}
-        if lease.permit:
-            self._permit = permit_for(self._handle, self._options)
+
+        # The build may outlive this caller, so the flights and the permit become the build's.
+        flights = {key: self._leading.pop(key) for key in keys if key in self._leading}
         for flight in flights.values():
             flight.restart_clock()
+        if lease.permit:
+            self._permit = permit_for(self._handle, self._options)
+        results: dict[str, FlightResult] = {}
 
-        def finish(given: Mapping[str, FlightResult]) -> None:
+        def finish_flights(given: Mapping[str, FlightResult]) -> None:
             results.update(given)
             for key in list(flights):
-                if flight := flights.pop(key, None):
+                flight = flights.pop(key, None)  # the renewer's thread may be here too
+                if flight:
                     self._runtime.flights.finish(key, flight, given.get(key))
 
-        answers = await Build(lease, loader, keys).run(finish)
+        answers = await Build(lease, loader, keys).run(finish_flights)
         self._answers |= answers
-        self._deadline += clock() - began  # `wait` is for other callers' runs only
+        self._deadline += clock() - began  # `wait` is only for other callers' runs
         for key in keys:
             old = self._missing.pop(key)
             is_declined = key in answers and answers[key].how == "declined"
@@ -179,48 +229,61 @@ class _Rebuild:
                 await self._remove_unless_replaced(key, old, results[key])
 
     async def _remove_unless_replaced(self, key: str, old: Entry, result: FlightResult) -> None:
-        # Race: mark_stale() fences a refresh(), yet leaves the value that was to be overwritten.
+        """After `refresh()` the old value must be gone, even if the new one was not stored."""
+        # Race: another caller's mark_stale() revokes the lease of a refresh(). The new value is
+        # then refused, and the one that it was to overwrite would stay.
+        # Test: test_a_fenced_refresh_does_not_leave_the_value_that_it_replaces
+        if result.confirmed_at > -math.inf:
+            return
         try:
-            entry = None if result.confirmed > -math.inf else await read_entry(self._handle, key)
+            entry = await read_entry(self._handle, key)
             if entry and (entry.fingerprint == old.fingerprint or entry.flags & MARKED_STALE):
                 await self._handle.store.write({key: b""}, 0, entry.fingerprint)
         except Exception as error:
             self._handle.fall_back(error, self._options, [key])
 
     async def _wait_for_permit(self) -> bool:
-        """False after one pause without it."""
+        """Wait in the queue for one pause. True if the caller may now go on."""
         assert self._permit
+        # Race: an async build holds the permit, and a sync caller waits for it on a thread that
+        # the build needs. The build stands still as long as this caller runs, so go without one.
+        # Test: test_a_sync_caller_on_the_holders_loop_does_not_wait_for_it
         if self._executor.blocks and self._runtime.flights.need_this_thread():
-            # Race: the permits' holders need this thread. Theirs stand still meanwhile.
             await self._permit.give_back(self._executor)
             self._permit = None
             return True
-        if (left := self._deadline - clock()) <= 0:
+        time_left = self._deadline - clock()
+        if time_left <= 0:
             raise _OutOfTime
-        self._handle, is_granted = await self._permit.wait(left)
+        self._handle, is_granted = await self._permit.wait(time_left)
         return is_granted
 
     async def _wait_for_holders(
-        self, claims: Mapping[str, Claim], woken: Event, sent: float
+        self, claims: Mapping[str, Claim], woken: Event, sent_at: float
     ) -> None:
+        """Wait until it is worth reading again: a lease has ended, or may have lapsed."""
         for key, claim in claims.items():
             if claim.verdict is Verdict.BLOCKED:
-                raise self._refuse(key, claim, sent)
-            self._note_failures(claim.failures)
-        left = self._deadline - clock()
+                raise self._recent_failure(key, claim, sent_at)
+            self._note_failed_runs(claim.failures)
+        time_left = self._deadline - clock()
         if any(claim.verdict is Verdict.CHANGED for claim in claims.values()):
-            if left < -REREAD_ALLOWANCE:
+            if time_left < -REREAD_ALLOWANCE:
                 raise _OutOfTime
-        elif not await self._sidestep_deadlock(list(claims)):
-            if left <= 0:
-                raise _OutOfTime
-            due = min(min(c.left, self._handle.recheck_interval(k)) for k, c in claims.items())
-            await self._executor.wait(woken, min(due, left))
+            return
+        if await self._build_if_waiting_would_deadlock(list(claims)):
+            return
+        if time_left <= 0:
+            raise _OutOfTime
+        first_lapse = min(claim.left for claim in claims.values())
+        recheck = min(map(self._handle.recheck_interval, claims))
+        await self._executor.wait(woken, min(first_lapse, recheck, time_left))
 
-    def _refuse(self, key: str, claim: Claim, sent: float) -> RebuildFailed:
+    def _recent_failure(self, key: str, claim: Claim, sent_at: float) -> RebuildFailed:
+        """The error for a key whose last run failed, and which may not run again yet."""
         name = self._loader.names[key]
         if not self._loader.shares_errors:
-            self._finish(key, FlightResult(confirmed=sent, refusal=refusal(name)))
+            self._finish_flight(key, FlightResult(confirmed_at=sent_at, refusal=refusal(name)))
             return refusal(name)
         if self._options.tracked:
             self._depend_on_run(unknown(until=time.time() + claim.left))
@@ -229,13 +292,16 @@ class _Rebuild:
             f"{claim.left:.1f} s; to retry sooner, delete the key or lower error_ttl."
         )
 
-    def _note_failures(self, count: int) -> None:
-        # Were their wait to end now, all who are not handed errors would run at once, and fail.
-        if self._failures_seen < count < FAILURES_BEFORE_REFUSAL and not self._loader.shares_errors:
-            self._failures_seen, self._deadline = count, clock() + self._options.wait
+    def _note_failed_runs(self, count: int) -> None:
+        # Pages and fragments do not share errors, so their waiters try in turn. Restart the wait
+        # after a failure, or all of them would time out and render together.
+        if self._failed_runs < count < FAILURES_BEFORE_REFUSAL and not self._loader.shares_errors:
+            self._failed_runs = count
+            self._deadline = clock() + self._options.wait
 
     async def _reread(self, keys: Sequence[str]) -> None:
-        sent = clock()
+        """Take the values that other processes have stored, and pass them to the followers."""
+        sent_at = clock()
         try:
             self._handle.check(keys, self._options)
             entries = await read_entries(self._handle, keys, self._options.tags)
@@ -243,103 +309,116 @@ class _Rebuild:
             self._handle = self._handle.fall_back(error, self._options, keys)
             entries = await read_entries(self._handle, keys, self._options.tags)
         for key, entry in zip(keys, entries, strict=True):
-            if entry and self._is_usable(key, entry) and self._take(key, entry):
-                self._finish(key, FlightResult(entry, confirmed=sent))
+            if entry and self._is_usable(key, entry) and self._take_entry(key, entry):
+                self._finish_flight(key, FlightResult(entry, confirmed_at=sent_at))
             else:
                 self._missing[key] = entry
 
-    def _take_hand_off(self, key: str, claim: Claim, since: float, sent: float) -> None:
-        # The store vouches that the run is younger than `since`, and its age says how much.
-        started = max(math.nextafter(since, math.inf), sent - claim.left)
-        flight, entry = self._led[key], Entry(claim.raw) if claim.raw else None
-        if entry and entry.tables_read:
-            started -= entry.tables_read.head_start
+    def _take_hand_off(self, key: str, claim: Claim, since: float, sent_at: float) -> None:
+        """Take the result of another process's run, which may never have been stored."""
+        flight = self._leading[key]
+        entry = Entry(claim.raw) if claim.raw else None  # no bytes: a batch left the key out
+        # The store vouches that the run started after `since`, and `claim.left` is its age.
+        started_at = max(math.nextafter(since, math.inf), sent_at - claim.left)
+        if entry:
+            started_at -= entry.head_start
         tables_read = unknown() if entry is None and self._options.tracked else None
-        self._finish(key, FlightResult(entry, started=started, tables_read=tables_read))
+        self._finish_flight(key, FlightResult(entry, None, started_at, tables_read=tables_read))
         self._take_result(key, flight)
-        if key in self._missing and started <= self._since[key]:
-            self._since[key] = clock()  # or she would be handed the same one again
+        if key in self._missing and started_at <= self._since[key]:
+            self._since[key] = clock()  # or the store would hand over the same result again
 
-    def _finish(self, key: str, result: FlightResult | None) -> None:
-        self._runtime.flights.finish(key, self._led.pop(key), result)
+    def _finish_flight(self, key: str, result: FlightResult | None) -> None:
+        self._runtime.flights.finish(key, self._leading.pop(key), result)
 
     # Following
 
     async def _follow(self, key: str, flight: Flight) -> None:
-        left = min(self._deadline, flight.expires) - clock()
-        if await self._executor.wait(flight.finished, left):
+        time_left = min(self._deadline, flight.expires) - clock()
+        if await self._executor.wait(flight.finished, time_left):
             self._take_result(key, flight)
         elif clock() >= self._deadline:
             raise _OutOfTime
 
     def _take_result(self, key: str, flight: Flight) -> None:
+        """Take a finished flight's value, or raise its error. Otherwise the key stays missing."""
+        shares_errors = self._loader.shares_errors
         result = flight.result_for(self._since[key], partial(self._is_usable, key))
         if result is None and self._options.tracked:
-            self._too_old_seen += flight.had_head_start(self._since[key])
-        if self._has_written and result and self._lacks_her_writes(result.entry):
-            self._own.add(key)
+            self._too_old_results += flight.used_rows_older_than(self._since[key])
+        if result and self._lacks_callers_writes(result.entry):
+            self._to_build_alone.add(key)
             return
-        if result and result.refusal and not self._loader.shares_errors:
+        if result and result.refusal and not shares_errors:
             raise RebuildFailed(*result.refusal.args)
-        if flight.error and not self._loader.shares_errors:
-            self._declines_seen += isinstance(flight.error, Declined)
-            self._note_failures(self._failures_seen + 1)
-        elif result is None or (result.refusal and not result.error):
-            pass
-        elif result.error:
+        if flight.error and not shares_errors:
+            self._declined_runs += isinstance(flight.error, Declined)
+            self._note_failed_runs(self._failed_runs + 1)
+            return
+        if result is None or (result.refusal and not result.error):
+            return
+
+        if result.error:
             self._depend_on_run(result.tables_read)
             error, traceback = result.error
             raise error.with_traceback(traceback)
-        elif result.entry is None and self._loader.is_batch:
+        if result.entry is None and self._loader.is_batch:  # the callback left the key out
             self._depend_on_run(result.tables_read)
-            del self._missing[key]  # the callback left it out
-        elif not (result.entry and self._take(key, result.entry)):
-            # Or she would be handed the same one again.
-            self._since[key] = clock()
+            del self._missing[key]
+        elif not (result.entry and self._take_entry(key, result.entry)):
+            self._since[key] = clock()  # or the store would hand over the same result again
 
     def _depend_on_run(self, tables_read: TablesRead | None) -> None:
-        """An entry that shows "not found" must end when the row appears."""
+        """The caller got an error or no value. A page that shows this ends when the row appears."""
         if tables_read and self._runtime.tracker:
             self._runtime.tracker.depend_on(tables_read)
 
-    async def _sidestep_deadlock(self, keys: Sequence[str]) -> bool:
-        """Race: a sync caller blocks the very thread that the async rebuilder needs to finish.
-
-        It computes without storing instead.
-        """
+    async def _build_if_waiting_would_deadlock(self, keys: Sequence[str]) -> bool:
+        """True if the caller has built some of the keys itself, without storing them."""
+        # Race: an async caller is building the key, and a sync caller waits for it on a thread
+        # that the build needs, such as its event loop's. Neither could ever go on.
+        # Test: test_a_sync_caller_that_would_block_the_rebuilder_computes_without_storing
         if not self._executor.blocks:
             return False
-        if not (stuck := [key for key in keys if self._runtime.flights.need_this_thread(key)]):
+        stuck = [key for key in keys if self._runtime.flights.need_this_thread(key)]
+        if not stuck:
             return False
-        if self._options.force:
+        if self._options.force:  # refresh() must store its result
             raise _OutOfTime
         await self._build(Lease(self._handle, self._options), stuck)
         return True
 
     # Taking what another caller built
 
-    def _lacks_her_writes(self, entry: Entry | None) -> bool:
-        """Those of her open transaction. None is an error or an absence, which may too."""
+    def _lacks_callers_writes(self, entry: Entry | None) -> bool:
+        """Whether it misses what the caller's open transaction has written.
+
+        None stands for an error or an absence, which may be due to any table.
+        """
         tracker = self._runtime.tracker
-        if not (self._has_written and tracker) or self._options.force:  # it must end the old entry
+        # refresh() goes on to claim the lease all the same, because it must end the old entry.
+        if not (self._has_pending_writes and tracker) or self._options.force:
             return False
-        return not entry or bool(
-            entry.tables_read and tracker.has_pending_writes(entry.tables_read)
-        )
+        if entry is None:
+            return True
+        return bool(entry.tables_read and tracker.has_pending_writes(entry.tables_read))
 
     def _is_usable(self, key: str, entry: Entry) -> bool:
         options = self._options
         if options.force or entry.invalid or any(tag not in entry.tags for tag in options.tags):
             return False
-        if (seen := self._missing[key]) and seen.fingerprint == entry.fingerprint:
+        seen = self._missing[key]
+        if seen and seen.fingerprint == entry.fingerprint:
             return False
         # It was written since this caller looked, so it is good whatever its writer's clock said.
         return options.serves_stale or not (entry.flags & MARKED_STALE or entry.outdated)
 
-    def _take(self, key: str, entry: Entry) -> bool:
+    def _take_entry(self, key: str, entry: Entry) -> bool:
+        """Make it the key's answer. False if this caller cannot read it, or it is for others."""
         name = self._loader.names[key]
-        is_readable = not entry.is_later_format and (self._runtime.tracker or not entry.tables_read)
-        value = decode(self._handle, entry, name) if is_readable else UNDECODABLE
+        if entry.is_later_format or (entry.tables_read and not self._runtime.tracker):
+            return False
+        value = decode(self._handle, entry, name)
         if value is UNDECODABLE or not self._loader.accepts(value):
             return False
         del self._missing[key]
@@ -349,16 +428,18 @@ class _Rebuild:
         return True
 
     async def _give_up(self, key: str) -> None:
-        name, waited = self._loader.names[key], clock() - self._arrived
+        """Answer with the loader's fallback, or raise WaitTimeout."""
+        name = self._loader.names[key]
+        waited = clock() - self._arrived
         error = WaitTimeout(
             f"Cache key {name!r} was still waiting for another caller's rebuild"
             f"{', or for a permit,' if self._permit else ''} after {waited:.1f} s. Pass a longer "
             "wait or a fallback, and check that no two callbacks ask for each other's key."
         )
         self._runtime.emit("timeout", name, waited, error)
-        is_declined = self._declines_seen >= DECLINED_TO_SIT_THROUGH
+        is_declined = self._declined_runs >= MAX_DECLINED_RUNS
         if self._permit and self._loader.computes_on_giving_up and not is_declined:
-            raise error
+            raise error  # computing it now would go over the cap
         # A page that shows a fallback must not be kept as if it showed the value.
         note_hit(self._runtime, Entry.build(b"", 0, 0, dict.fromkeys(self._options.tags, UNKNOWN)))
         value = await self._loader.give_up(self._executor, error)

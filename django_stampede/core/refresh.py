@@ -1,4 +1,9 @@
-"""Replacing a stale entry while its readers carry on."""
+"""Replacing a stale entry while its readers carry on.
+
+The first reader in a process reserves a job with the scheduler, and a worker thread then claims the
+lease and builds. A worker that loses the claim does not wait, as another process is refreshing.
+The reader builds by itself where the call asks for that, or a worker would lack its tenant.
+"""
 
 import logging
 import time
@@ -19,7 +24,7 @@ from django_stampede.core.capture import (
     note_hit,
     running_builds,
 )
-from django_stampede.core.counter import is_traffic
+from django_stampede.core.counts import is_traffic
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.lease import Lease
@@ -46,13 +51,19 @@ def wants_refresh(handle: Handle, key: str, entry: Entry, options: Options) -> b
 async def refresh(handle: Handle, loader: Loader, stale: Mapping[str, Entry]) -> dict[str, Answer]:
     """See that a refresh happens. Returns the new values that this caller gets to have."""
     refuse_recursion(handle.runtime, loader, stale)
-    scheduler, options, answers = handle.runtime.scheduler, loader.options, {}
-    if not (stale := {key: entry for key, entry in stale.items() if not entry.is_backing_off()}):
+    stale = {key: entry for key, entry in stale.items() if not entry.is_backing_off()}
+    if not stale:
         return {}
     if any(build.in_background for build in running_builds()):
         return await _refresh_parts(handle, loader, stale)
-    if job := scheduler.reserve({key: entry.state for key, entry in stale.items()}):
-        due, is_submitted = {key: stale[key] for key in job.keys}, False
+
+    scheduler = handle.runtime.scheduler
+    options = loader.options
+    answers = {}
+    job = scheduler.reserve({key: entry.state for key, entry in stale.items()})
+    if job:
+        due = {key: stale[key] for key in job.keys}
+        is_submitted = False
         try:
             if options.inline or await _would_change_keys(handle, loader):
                 answers = await _refresh(handle, loader, due, in_background=False)
@@ -63,7 +74,8 @@ async def refresh(handle: Handle, loader: Loader, stale: Mapping[str, Entry]) ->
                 scheduler.complete(job)
     if options.patience and not answers:
         deadline = clock() + options.patience
-        if job := scheduler.job_for(next(iter(stale))):
+        job = scheduler.job_for(next(iter(stale)))
+        if job:
             await handle.executor.wait(job.done, options.patience)
         return await _wait_for_holders(handle, loader, stale, deadline)
     return answers
@@ -79,12 +91,17 @@ async def _refresh_parts(
 
 
 async def _would_change_keys(handle: Handle, loader: Loader) -> bool:
-    """Race: a worker lacks the caller's tenant, and stores another tenant's rows under her key."""
+    """Whether the KEY_FUNCTION makes other keys on a worker thread than for the caller."""
+    # Race: the caller's thread has a tenant, and the worker's has none or another. The worker would
+    # store that one's rows under the caller's key.
+    # Test: test_without_carry_a_tenants_key_is_refreshed_inline
     if not (handle.has_key_function and loader.needs_callers_context):
         return False
-    runtime, probe = handle.runtime, partial(handle.make_key, "stampede.probe", None, None)
+    runtime = handle.runtime
+    probe = partial(handle.make_key, "stampede.probe", None, None)
     own = await handle.naming(probe)
-    if (differs := runtime.key_differs_on_worker.get(own)) is None:
+    differs = runtime.key_differs_on_worker.get(own)
+    if differs is None:
         try:
             differs = await result_on_a_worker(handle.executor, runtime.settings, probe) != own
         except Exception:
@@ -101,7 +118,9 @@ async def _would_change_keys(handle: Handle, loader: Loader) -> bool:
 
 
 async def _submit(handle: Handle, loader: Loader, due: Mapping[str, Entry], job: Job) -> bool:
-    runtime, name = handle.runtime, loader.names[job.keys[0]]
+    """Hand the job to a worker. False if the queue is full, or that fails."""
+    runtime = handle.runtime
+    name = loader.names[job.keys[0]]
     caller = current_capture()
     # The callback may read the request that it closed over, on the worker too.
     watch = caller.watch if caller and loader.needs_callers_context else None
@@ -128,9 +147,12 @@ async def _submit(handle: Handle, loader: Loader, due: Mapping[str, Entry], job:
 async def _refresh(
     handle: Handle, loader: Loader, stale: Mapping[str, Entry], *, in_background: bool
 ) -> dict[str, Answer]:
+    """Claim the keys, and build those that are won. A failure is logged, and not raised."""
     if in_background:
         is_traffic.set(False)  # in the worker's own context
-    runtime, won, options = handle.runtime, [], loader.options._replace(queues_last=in_background)
+    runtime = handle.runtime
+    options = loader.options._replace(queues_last=in_background)
+    won = []
     lease = Lease(handle, options, permit_for(handle, options))
     # Nobody can follow these flights. They only show which thread the refresh needs.
     since = dict.fromkeys(stale, clock())
@@ -146,9 +168,8 @@ async def _refresh(
             if verdict is Verdict.QUEUED and in_background:
                 runtime.emit("dropped", loader.names[key])
         if won:
-            return await Build(
-                lease, loader, won, "background" if in_background else "inline"
-            ).run()
+            build = Build(lease, loader, won, "background" if in_background else "inline")
+            return await build.run()
     except Declined:
         pass
     except Exception as error:
@@ -165,10 +186,16 @@ async def _refresh(
 
 
 async def _claim(lease: Lease, stale: Mapping[str, Entry], deadline: float) -> dict[str, Claim]:
-    # Race: someone else refreshed it while this job was queued. So claim now, and not then.
+    """Claim the keys, and queue for a permit until the deadline if one is needed."""
+    # Race: another process refreshes the key while this job waits for a worker. So the claim is
+    # made only now, and names the stale entry, which the store then no longer finds.
+    # Test: test_a_queued_refresh_does_not_repeat_another_processes
     claims = await lease.claim(stale, "backoff", expects_to_win=True)
-    while lease.permit and lease.permit.is_queued and (left := deadline - clock()) > 0:
-        lease.handle, is_granted = await lease.permit.wait(left)
+    while lease.permit and lease.permit.is_queued:
+        time_left = deadline - clock()
+        if time_left <= 0:
+            break
+        lease.handle, is_granted = await lease.permit.wait(time_left)
         if is_granted:
             claims = await lease.claim(stale, "backoff")
     return claims
@@ -177,6 +204,7 @@ async def _claim(lease: Lease, stale: Mapping[str, Entry], deadline: float) -> d
 async def _wait_for_holders(
     handle: Handle, loader: Loader, stale: Mapping[str, Entry], deadline: float
 ) -> dict[str, Answer]:
+    """The new values that others' refreshes store by the deadline."""
     answers = {}
     for key, old in stale.items():
         try:
@@ -186,8 +214,10 @@ async def _wait_for_holders(
             entry = await _read_after_holder(outage, key, loader.options, deadline)
         if entry is None or entry.invalid:
             continue
-        is_new = entry.fingerprint != old.fingerprint or entry.is_fresh(time.time())
-        if is_new and (value := decode(handle, entry, loader.names[key])) is not UNDECODABLE:
+        if entry.fingerprint == old.fingerprint and not entry.is_fresh(time.time()):
+            continue
+        value = decode(handle, entry, loader.names[key])
+        if value is not UNDECODABLE:
             note_hit(handle.runtime, entry, with_visitor_reads=loader.shows(entry))
             answers[key] = Answer(value, entry, "waited")
     return answers
@@ -196,11 +226,14 @@ async def _wait_for_holders(
 async def _read_after_holder(
     handle: Handle, key: str, options: Options, deadline: float
 ) -> Entry | None:
-    while (left := deadline - clock()) > 0:
+    """Wait until nobody holds the key's lease, or until the deadline. Then read the key."""
+    while clock() < deadline:
         with handle.runtime.wakeups.watch([key]) as woken:
             handle.store.check([key])
-            if not (held_for := (await handle.store.status(key, waiting=True)).held_for):
+            status = await handle.store.status(key, waiting=True)
+            if not status.held_for:
                 break
-            await handle.executor.wait(woken, min(held_for, left, handle.recheck_interval(key)))
+            pause = min(status.held_for, deadline - clock(), handle.recheck_interval(key))
+            await handle.executor.wait(woken, max(pause, 0))
     handle.store.check([key])
     return await read_entry(handle, key, options.tags)

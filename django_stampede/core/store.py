@@ -57,18 +57,18 @@ class Seen(NamedTuple):
     """What a claimant knows of one key."""
 
     fingerprint: bytes
-    age: float | None  # of her call, or None if she takes no hand-off
+    age: float | None  # of its call, or None if it takes no hand-off
 
 
 class PermitTerms(NamedTuple):
-    """Who asks for a permit, and where she stands in the queue."""
+    """Who asks for a permit, and their place in the queue."""
 
     token: str
     limit: int
     lease: float
     rank: int  # the lower goes first
     age: float
-    expects_others: bool  # her process has had permits, so a store that knows of none has lost them
+    expects_others: bool  # its process has had permits, so a store that knows of none has lost them
 
 
 class Terms(NamedTuple):
@@ -108,12 +108,16 @@ class Ending(NamedTuple):
 
 
 class Status(NamedTuple):
+    """A key's expiry, lease and last failure."""
+
     expires_in: float | None  # None: there is no such key
     held_for: float
     error: str | None
 
 
 class Probe(NamedTuple):
+    """Whether a key exists, found out without reading a value that may be large."""
+
     expires_in: float | None
     raw: bytes | None  # only where the trailer could make the entry invalid
 
@@ -195,7 +199,7 @@ class LeaseStore(Protocol):
     ) -> list[Claim]:
         """Take each lease whose value is the one seen. A failure on `overrule` is ignored.
 
-        With a permit in the terms, the caller has it if she won any key, and otherwise not.
+        With a permit in the terms, the caller has that if it won any key, and otherwise not.
         """
 
     async def renew(self, leases: Sequence[tuple[str, Terms]]) -> list[bool]:
@@ -211,16 +215,16 @@ class LeaseStore(Protocol):
 
 
 class PermitStore(Protocol):
-    """The permits of MAX_CONCURRENT_REBUILDS. A caller is woken under her token."""
+    """The permits of MAX_CONCURRENT_REBUILDS. A caller is woken under its token."""
 
     def permit_key(self) -> str:
         """A key on the server that has them."""
 
     async def ask_for_permit(self, permit: PermitTerms) -> float:
-        """0 if she has it. Otherwise she is queued, and must ask again within that time."""
+        """0 if it is granted. Otherwise the caller is queued, and must ask again in that time."""
 
     async def return_permit(self, permit: PermitTerms) -> None:
-        """Or leave the queue."""
+        """Give it back, or leave the queue."""
 
     async def renew_permits(self, permits: Sequence[PermitTerms]) -> None:
         """Count them as held, whatever the limit."""

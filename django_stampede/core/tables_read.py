@@ -18,7 +18,7 @@ class TablesRead(NamedTuple):
     max_lag: float  # its caller's own; negative where the setting decides
     refresh_at: float  # this and the deadline come from parts that were lagging
     deadline: float
-    head_start: float  # how long before its build an input was read that has missed a write
+    head_start: float  # how long before its build it read a row that was written in between
     is_output: bool  # a page or fragment, which no later fragment can be showing
     listed: bytes  # the tables, which a hit has no need to take apart
 

@@ -1,4 +1,8 @@
-"""Tag names, and their generations: random tokens that an invalidation replaces."""
+"""Tag names, and their generations: random tokens that an invalidation replaces.
+
+An entry stores the generation of each of its tags. A generation has two halves. If the hard half
+has changed, the entry is invalid. If only the soft half has, it is stale.
+"""
 
 import hashlib
 import os
@@ -37,8 +41,8 @@ def new_generation() -> bytes:
 
 
 def merge(into: dict[str, bytes], more: Mapping[str, bytes]) -> None:
-    """Where two generations of a tag meet, one is past, so what was built from both is too."""
-    for tag, generation in more.items():
+    """Add tags. Of two generations of one tag, one is over, so the result matches neither."""
+    for tag, generation in dict(more).items():  # a copy, as another thread may be adding to it
         known = into.setdefault(tag, generation)
         if known != generation:
             same_hard = known[HARD] == generation[HARD]
@@ -57,6 +61,7 @@ class Snapshot:
     def __init__(self, generations: Mapping[str, bytes] = NO_TAGS) -> None:
         self.generations = generations
         self._pinned = list(generations)
+        # For added tags that were invalidated during the run: generations that cannot match.
         self._overtaken: dict[str, bytes] = {}
 
     @classmethod
@@ -65,13 +70,16 @@ class Snapshot:
 
     async def add(self, store: TagStore, tags: Iterable[str], ttl: float, as_of: float) -> None:
         """Take more tags, as they were at an earlier moment."""
-        if not (new := [tag for tag in tags if tag not in self.generations]):
+        new = [tag for tag in tags if tag not in self.generations]
+        if not new:
             return
         pinned = await store.pin_tags(new, ttl)
         self._pinned += new
         self._overtaken |= dict.fromkeys(new, UNKNOWN)  # until the store shows otherwise
         self.generations = {**self.generations, **dict(zip(new, pinned, strict=True))}
-        # Race: the callback reads a row, its tag is invalidated, and only then is the tag added.
+        # Race: the callback reads a row, a writer invalidates its tag, and only then does the
+        # callback add that tag. The new generation would vouch for the old row.
+        # Test: test_an_invalidation_before_the_tag_is_added_counts
         for tag, last in zip(new, await store.last_invalidated(new), strict=True):
             if max(last) < as_of:
                 del self._overtaken[tag]
@@ -90,7 +98,8 @@ class Snapshot:
         self, store: TagStore, written: Iterable[Mapping[str, bytes]], ttl: float
     ) -> dict[str, bytes | None]:
         """Keep these tags, and those of the written entries, for `ttl`. Gives their state now."""
-        pinned, self._pinned = self._pinned, []
+        pinned = self._pinned
+        self._pinned = []
         tags = {tag: g for each in (*written, self.generations) for tag, g in each.items()}
         current = await store.settle_tags(tags, pinned, ttl) if tags else []
         return dict(zip(tags, current, strict=True))

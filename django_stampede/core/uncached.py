@@ -34,7 +34,9 @@ class NoPermit(WaitTimeout):
 
 
 async def run_under_cap(handle: Handle, options: Options, work: Callable[[], Awaitable[T]]) -> T:
-    if (permit := permit_for(handle, options)) is None:
+    """Do the work once a permit is free. Raises NoPermit if none is within `options.wait`."""
+    permit = permit_for(handle, options)
+    if permit is None:
         return await work()
     deadline = clock() + options.wait
     try:

@@ -23,7 +23,7 @@ from django.utils.module_loading import import_string
 from django_stampede import hooks
 from django_stampede.conf.pages import site_settings, without_ignored
 from django_stampede.core.capture import Capture, open_captures
-from django_stampede.core.counter import is_traffic
+from django_stampede.core.counts import is_traffic
 from django_stampede.hooks import private
 from django_stampede.hooks.request import meta_name
 from django_stampede.pages.flags import OUTCOME

@@ -2,16 +2,16 @@
 
 import threading
 
-from django_stampede.core import counter, counts
+from django_stampede.core import counts
 from django_stampede.stores.redis import store as redis_counts
 
 
 def send_quickly(monkeypatch):
-    monkeypatch.setattr(counter, "SEND_INTERVAL", 0.02)
+    monkeypatch.setattr(counts, "SEND_INTERVAL", 0.02)
 
 
 def limit_counts(monkeypatch, *, in_a_process, in_the_store):
-    monkeypatch.setattr(counter, "MAX_DISTINCT", in_a_process)
+    monkeypatch.setattr(counts, "MAX_DISTINCT", in_a_process)
     monkeypatch.setattr(counts, "MAX_LABELS", in_the_store)
     monkeypatch.setattr(redis_counts, "MAX_LABELS", in_the_store)
 

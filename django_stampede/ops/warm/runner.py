@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from django_stampede.backends.base import abandon_leases
-from django_stampede.core.counter import is_traffic
+from django_stampede.core.counts import is_traffic
 from django_stampede.core.options import UNSET, JitterArg
 from django_stampede.ops.warm.report import WarmResult
 from django_stampede.runtime.context import shared_transactions
