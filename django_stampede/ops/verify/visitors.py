@@ -14,7 +14,7 @@ from django.urls import set_script_prefix
 
 from django_stampede import hooks
 from django_stampede.conf.pages import session_cookie
-from django_stampede.core.counter import is_traffic
+from django_stampede.core.counts import is_traffic
 from django_stampede.hooks import private
 from django_stampede.ops import sandbox
 from django_stampede.ops.verify.comparing import refreshing_here
