@@ -19,6 +19,7 @@ from django_stampede.core.loaders import ValueLoader
 from django_stampede.core.options import OnOutage, Options
 from django_stampede.core.reader import read_entry
 from django_stampede.core.rebuild import rebuild
+from django_stampede.core.store import TagFilter
 from django_stampede.core.tags import Snapshot
 from django_stampede.runtime.executors import BLOCKING, Callback, drive
 
@@ -87,7 +88,7 @@ async def invalidate_tags(handle: Handle, tags: Sequence[str], soft: bool) -> No
 
 
 async def invalidate_tags_starting_with(
-    handle: Handle, prefixes: tuple[str, ...], soft: bool
+    handle: Handle, prefixes: tuple[str, ...], soft: bool, only: TagFilter = bool
 ) -> None:
     """Invalidate every tag with one of these prefixes, now and after an open transaction.
 
@@ -95,10 +96,10 @@ async def invalidate_tags_starting_with(
     """
 
     def repeat() -> None:
-        drive(handle.on(BLOCKING).store.invalidate_tags_starting_with(prefixes, soft))
+        drive(handle.on(BLOCKING).store.invalidate_tags_starting_with(prefixes, soft, only))
 
     await handle.executor.call(partial(_on_commit, repeat))
-    await handle.store.invalidate_tags_starting_with(prefixes, soft)
+    await handle.store.invalidate_tags_starting_with(prefixes, soft, only)
 
 
 async def _invalidate(

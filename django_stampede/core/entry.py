@@ -41,6 +41,8 @@ READ_VISITOR = 64  # and then what the build read of its visitor
 LAGGING = 256  # never stored: its tables have changed, and half of its lag is over
 
 NO_TAGS: Mapping[str, bytes] = {}
+# A page is good without the tag of its path, which earlier releases did not give it.
+PATH_TAG_PREFIX = "stampede.url.path."
 
 
 class Entry:
@@ -160,7 +162,7 @@ class Entry:
 
     def checked(self, current: Mapping[str, bytes | None], named: Iterable[str] = ()) -> "Entry":
         """The entry as its tags' current generations leave it. It must have the named tags."""
-        invalid = any(tag not in self.tags for tag in named)
+        invalid = any(tag not in self.tags and not tag.startswith(PATH_TAG_PREFIX) for tag in named)
         outdated = {}
         for tag, stored in self.tags.items():
             # A missing generation counts as a change, which is what makes eviction safe.

@@ -27,6 +27,7 @@ FAILURE_MEMORY = 60.0
 # only pause for a few of these before it grants new ones.
 PERMIT_HEARTBEAT = 0.1
 PAUSE_AFTER_LOSS = 0.5
+TagFilter = Callable[[str], bool]
 
 
 class Verdict(IntEnum):
@@ -243,7 +244,9 @@ class TagStore(Protocol):
 
     async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None: ...
 
-    async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
+    async def invalidate_tags_starting_with(
+        self, prefixes: tuple[str, ...], soft: bool, only: TagFilter = bool
+    ) -> None:
         """Each that exists for the whole call. `last_invalidated` does not hear of these."""
 
     async def last_invalidated(self, tags: Sequence[str]) -> list[Invalidated]: ...

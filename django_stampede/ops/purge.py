@@ -7,23 +7,39 @@ carries them out, and describes each in a sentence.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from django.conf import settings
 from django.core.cache import DEFAULT_CACHE_ALIAS
 from django.core.exceptions import NON_FIELD_ERRORS, ImproperlyConfigured, ValidationError
+from django.http.request import split_domain_port, validate_host
 
 from django_stampede import conf
 from django_stampede.backends.aliases import get_cache, get_cache_unless_dummy, runtime_of
 from django_stampede.conf.pages import site_settings
 from django_stampede.core.tags import parse_tags
-from django_stampede.pages.invalidation import invalidate_pages, invalidate_url
-from django_stampede.pages.urls import tags_for_url
+from django_stampede.pages.invalidation import invalidate_pages, invalidate_prefix, invalidate_url
+from django_stampede.pages.urls import UrlPattern, is_route, parse_pattern
+from django_stampede.runtime.executors import drive
 from django_stampede.stores.outage import Outage
 from django_stampede.stores.redis.errors import ERRORS
 
 
 class PurgeFailed(Exception):
     """Redis did not confirm a step. The message says which."""
+
+
+class PurgeMatch(NamedTuple):
+    """What a step found to purge."""
+
+    found: bool
+    target: str = ""  # where that says more than the step's own
+    hint: str = ""  # why there may have been nothing
+
+
+class PurgeResult(NamedTuple):
+    sentence: str
+    found: bool
 
 
 @dataclass(frozen=True)
@@ -33,25 +49,29 @@ class PurgeStep:
     target: str
     alias: str
     soft: bool
-    # Returns whether there was anything to purge, or None if the store cannot tell.
-    action: Callable[[], bool | None]
+    # Returns None if the store cannot tell whether there was anything to purge.
+    action: Callable[[], PurgeMatch | None]
 
-    def run(self) -> str:
-        """Purge the target, and return a sentence that says what was done."""
+    def run(self) -> PurgeResult:
+        """Purge the target, and say what was done."""
+        cache = f"the cache {self.alias!r}"
         backend = get_cache_unless_dummy(self.alias)
         if backend is None:
-            return f"Nothing to purge for {self.target}: the cache {self.alias!r} is a DummyCache."
-        found = self.action()
+            return PurgeResult(
+                f"Nothing to purge for {self.target}: {cache} is a DummyCache.", False
+            )
+        match = self.action() or PurgeMatch(True)
         # With ON_OUTAGE "memory", a purge during an outage is only queued. It would be lost if
         # this process ended before Redis came back, so report it as a failure.
         outage = backend.handle().runtime.backlog
         if isinstance(outage, Outage) and outage.backlog:
             raise ConnectionError("Redis cannot be reached.")
-        if found is False:
-            return f"Did not find {self.target} in the cache {self.alias!r}."
+        target = match.target or self.target
+        if not match.found:
+            return PurgeResult(f"Did not find {target} in {cache}. {match.hint}".rstrip(), False)
         if self.soft:
-            return f"Marked {self.target} stale in the cache {self.alias!r}."
-        return f"Purged {self.target} from the cache {self.alias!r}."
+            return PurgeResult(f"Marked {target} stale in {cache}.", True)
+        return PurgeResult(f"Purged {target} from {cache}.", True)
 
 
 def plan(
@@ -73,11 +93,11 @@ def plan(
     all_aliases = [cache] if cache else list(filter(runtime_of, settings.CACHES)) or [key_alias]
     steps: list[PurgeStep] = []
 
-    def add(target: str, alias: str, action: Callable[[], bool | None]) -> None:
+    def add(target: str, alias: str, action: Callable[[], PurgeMatch | None]) -> None:
         steps.append(PurgeStep(target, alias, soft, action))
 
     for url in dict.fromkeys(urls):
-        add(f"the URL {url!r}", url_alias, partial(invalidate_url, url, soft=soft, cache=url_alias))
+        add(f"the URL {url!r}", url_alias, partial(_purge_url, url_alias, url, soft))
     for tag in dict.fromkeys(tags):
         for alias in all_aliases:
             add(f"the tag {tag!r}", alias, partial(_purge_tag, alias, tag, soft))
@@ -88,7 +108,7 @@ def plan(
             add("all pages and fragments", alias, partial(invalidate_pages, soft=soft, cache=alias))
 
     problems = {
-        "urls": _problems(urls, tags_for_url),
+        "urls": _problems(urls, parse_pattern),
         "tags": _problems(tags, parse_tags),
         "keys": _problems(keys, _check_key),
         "cache": _problems({step.alias: None for step in steps}, _check_alias),
@@ -99,30 +119,60 @@ def plan(
     return steps
 
 
-def run(steps: Sequence[PurgeStep]) -> Iterator[str]:
-    """Run the steps, and yield a sentence after each. The first failure raises `PurgeFailed`."""
+def run(steps: Sequence[PurgeStep]) -> Iterator[PurgeResult]:
+    """Run the steps, and yield the result of each. The first failure raises `PurgeFailed`."""
     for done, step in enumerate(steps, 1):
         try:
-            sentence = step.run()
+            result = step.run()
         except ERRORS as error:
             rest = f" {len(steps) - done} more not tried." if done < len(steps) else ""
             raise PurgeFailed(
                 f"Could not purge {step.target} from the cache {step.alias!r}: "
                 f"{str(error).rstrip('.')}.{rest}"
             ) from error
-        yield sentence
+        yield result
+
+
+def _purge_url(alias: str, url: str, soft: bool) -> PurgeMatch:
+    pattern = parse_pattern(url)
+    handle = get_cache(alias).handle()
+    if pattern.is_prefix:
+        count = drive(invalidate_prefix(handle, pattern, soft))
+        paths = "1 path that matches" if count == 1 else f"{count:,} paths that match"
+        return PurgeMatch(True, f"{paths} {url!r}") if count else _not_found(pattern)
+    tags = pattern.tags()
+    try:
+        # A URL's tag exists while one of its pages is stored or being rendered.
+        generations = drive(handle.store.read((), list(tags), "primary"))
+    finally:
+        invalidate_url(url, soft=soft, cache=alias)
+    found = [path for path, exists in zip(tags.values(), generations, strict=True) if exists]
+    if not found:
+        return _not_found(pattern)
+    if found == [pattern.path]:
+        return PurgeMatch(True)
+    return PurgeMatch(True, f"the URL {url!r} as {', '.join(map(repr, found))}")
+
+
+def _not_found(pattern: UrlPattern) -> PurgeMatch:
+    hosts = settings.ALLOWED_HOSTS
+    if pattern.host and hosts and not validate_host(split_domain_port(pattern.host)[0], hosts):
+        return PurgeMatch(False, hint="Its host is not in ALLOWED_HOSTS.")
+    if pattern.is_prefix or any(map(is_route, pattern.paths)):
+        return PurgeMatch(False)
+    return PurgeMatch(False, hint="It is no route of this site.")
 
 
 def _purge_tag(alias: str, tag: str, soft: bool) -> None:
     get_cache(alias).invalidate_tags(tag, soft=soft)
 
 
-def _purge_key(alias: str, key: str, soft: bool) -> bool:
+def _purge_key(alias: str, key: str, soft: bool) -> PurgeMatch:
     backend = get_cache(alias)
     found = backend.mark_stale(key) if soft else backend.delete(key)
     if found is None:
         raise ConnectionError("Redis did not confirm it, and IGNORE_EXCEPTIONS hides the reason.")
-    return bool(found)
+    return PurgeMatch(bool(found))
 
 
 def _problems(items: Iterable[str], check: Callable[[str], object]) -> list[str]:

@@ -8,20 +8,48 @@ from django.core.cache import caches
 from django_stampede.backends.aliases import get_cache_unless_dummy, runtime_of
 from django_stampede.backends.writes import invalidate_tags_starting_with
 from django_stampede.conf.pages import site_settings
+from django_stampede.core.handle import Handle
 from django_stampede.fragments.caching import FRAGMENT_TAG_PREFIX, fragment_tag
 from django_stampede.pages.keys import URL_TAG_PREFIX
-from django_stampede.pages.urls import tags_for_url
+from django_stampede.pages.urls import UrlPattern, parse_pattern
 from django_stampede.runtime.executors import AWAITING, drive
 
 
 def invalidate_url(url: str, *, soft: bool = False, cache: str | None = None) -> None:
-    """Drop every variant of a page. With no host it is every host, with no query every query."""
-    _invalidate(cache or site_settings().cache, tags_for_url(url), soft)
+    """Drop every variant of a page. With no host it is every host, with no query every query.
+
+    A path that ends in a star, such as "/blog/*", drops every page whose path starts so.
+    """
+    pattern = parse_pattern(url)
+    alias = cache or site_settings().cache
+    if not pattern.is_prefix:
+        _invalidate(alias, list(pattern.tags()), soft)
+    elif backend := get_cache_unless_dummy(alias):
+        drive(invalidate_prefix(backend.handle(), pattern, soft))
 
 
 async def ainvalidate_url(url: str, *, soft: bool = False, cache: str | None = None) -> None:
-    tags = await AWAITING.compute(partial(tags_for_url, url))  # a URL converter may query
-    await _ainvalidate(cache or site_settings().cache, tags, soft)
+    pattern = await AWAITING.compute(partial(parse_pattern, url))  # a URL converter may query
+    alias = cache or site_settings().cache
+    if not pattern.is_prefix:
+        await _ainvalidate(alias, list(pattern.tags()), soft)
+    elif backend := get_cache_unless_dummy(alias):
+        await invalidate_prefix(backend.handle(awaiting=True), pattern, soft)
+
+
+async def invalidate_prefix(handle: Handle, pattern: UrlPattern, soft: bool) -> int:
+    """Returns the number of paths that it found. A render's tags exist from before it starts."""
+    matches = pattern.path_filter()
+    found = 0
+
+    def count_if_matching(tag: str) -> bool:
+        nonlocal found
+        is_match = matches(tag)
+        found += is_match
+        return is_match
+
+    await invalidate_tags_starting_with(handle, (pattern.path_tag_prefix,), soft, count_if_matching)
+    return found
 
 
 def invalidate_fragment(

@@ -4,10 +4,12 @@ import re
 from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple
+from urllib.parse import quote
 
 from django.http import HttpRequest, QueryDict
 
 from django_stampede.conf.pages import site_settings
+from django_stampede.core.entry import PATH_TAG_PREFIX
 from django_stampede.keying import digest, spell
 from django_stampede.pages.config import PagePolicy
 from django_stampede.visitor.inputs import active_locale
@@ -15,6 +17,7 @@ from django_stampede.visitor.inputs import active_locale
 KEY_PREFIX = "stampede.page."
 URL_TAG_PREFIX = "stampede.url."
 _LONG_RUNS = re.compile(r"[A-Za-z0-9]{12,}")
+_LONGEST_SPELLED_PATH = 200
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -30,13 +33,37 @@ def url_tags(address: Address) -> tuple[str, ...]:
     """One for each way in which `invalidate_url` can name the address."""
     queries = ("", address.query) if address.query else ("",)
     hosts = "", address.host
-    return tuple(url_tag(host, address.path, query) for query in queries for host in hosts)
+    exact = (url_tag(host, address.path, query) for query in queries for host in hosts)
+    return *exact, path_tag(address.host, address.path)
+
+
+def path_tag(host: str, path: str) -> str:
+    """The one tag that spells its path out, so that a scan can find pages by a prefix.
+
+    A path is cut before what may be a secret, and where it is too long. It then ends in a star.
+    """
+    tokens = (run.start() for run in _LONG_RUNS.finditer(path) if _is_token(run[0]))
+    spelled = quote_path(path[: next(tokens, None)])[:_LONGEST_SPELLED_PATH]
+    star = "" if spelled == quote_path(path) else "*"
+    return f"{path_tag_prefix(host)}{spelled}{star}"
+
+
+def path_tag_prefix(host: str) -> str:
+    return f"{PATH_TAG_PREFIX}{digest(host)[:8]}."
+
+
+def quote_path(path: str) -> str:
+    return quote(path, errors="replace")
 
 
 def has_token(address: Address) -> bool:
     """Whether it looks like a one-time link, such as an activation link in a mail."""
     runs = _LONG_RUNS.findall(f"{address.path} {address.query}")
-    return any(not (run.isalpha() and run[1:].islower()) for run in runs)
+    return any(map(_is_token, runs))
+
+
+def _is_token(run: str) -> bool:
+    return not (run.isalpha() and run[1:].islower())
 
 
 def url_tag(host: str, path: str, query: str) -> str:

@@ -27,7 +27,7 @@ from redis import exceptions
 
 from django_stampede.core import store
 from django_stampede.core.entry import GENERATION_SIZE, Entry
-from django_stampede.core.store import Commit, Ending, Failure, Step, Store, Terms
+from django_stampede.core.store import Commit, Ending, Failure, Step, Store, TagFilter, Terms
 from django_stampede.runtime.executors import drive
 from django_stampede.runtime.primitives import ITEM_OVERHEAD, Wakeups
 from django_stampede.runtime.retrying import RetrySet
@@ -342,8 +342,10 @@ class OutageAwareStore:
     async def invalidate_tags(self, tags: Sequence[str], soft: bool) -> None:
         await self._change(lambda s: s.invalidate_tags(tags, soft))
 
-    async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
-        await self._change(lambda s: s.invalidate_tags_starting_with(prefixes, soft))
+    async def invalidate_tags_starting_with(
+        self, prefixes: tuple[str, ...], soft: bool, only: TagFilter = bool
+    ) -> None:
+        await self._change(lambda s: s.invalidate_tags_starting_with(prefixes, soft, only))
 
     def forget(self, keys: Iterable[str]) -> None:
         listed = list(keys)

@@ -63,6 +63,30 @@ def test_it_says_when_a_key_was_not_there_and_escapes_it(cache):
     assert purge(key="\x1b[2J") == [r"Did not find the key '\x1b[2J' in the cache 'default'."]
 
 
+@pytest.mark.parametrize(
+    ("url", "sentence"),
+    [
+        ("/a/", "Purged the URL '/a/' from the cache 'default'."),
+        ("/a", "Purged the URL '/a' as '/a/' from the cache 'default'."),
+        ("/*", "Purged 3 paths that match '/*' from the cache 'default'."),
+        ("/a*", "Purged 1 path that matches '/a*' from the cache 'default'."),
+        ("/d/", "Did not find the URL '/d/' in the cache 'default'."),
+        ("/d/*", "Did not find the URL '/d/*' in the cache 'default'."),
+        (
+            "/a/b/",
+            "Did not find the URL '/a/b/' in the cache 'default'. It is no route of this site.",
+        ),
+        (
+            "http://tpyo.invalid/a/",
+            "Did not find the URL 'http://tpyo.invalid/a/' in the cache 'default'. Its host is not "
+            "in ALLOWED_HOSTS.",
+        ),
+    ],
+)
+def test_it_says_what_a_url_matched(filled, url, sentence):
+    assert purge(url=url) == [sentence]
+
+
 def test_all_problems_are_named_before_anything_is_purged(filled):
     bad = "--url=news", "--url=http://[", "--tag=", "--key=", "--key=\udcff", "--cache=defualt"
     with pytest.raises(CommandError, match="Did you mean 'default'") as raised:
@@ -75,7 +99,9 @@ def test_all_problems_are_named_before_anything_is_purged(filled):
     assert filled.get("a") == 1
 
 
-@pytest.mark.parametrize("args", ["--url=/a/", "--tag=a", "--key=a", "--key=a --soft", "--pages"])
+@pytest.mark.parametrize(
+    "args", ["--url=/a/", "--url=/a*", "--tag=a", "--key=a", "--key=a --soft", "--pages"]
+)
 @pytest.mark.parametrize("on_outage", ["compute", "memory"])
 def test_it_fails_when_redis_is_away_whatever_the_site_ignores(configure, args, on_outage):
     away = config_for(f"redis://127.0.0.1:{free_port()}", IGNORE_EXCEPTIONS=True)

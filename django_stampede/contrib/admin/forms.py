@@ -36,7 +36,11 @@ class LinesField(forms.CharField):
 class PurgeForm(forms.Form):
     """The options of `purge_cache`. Once it is valid, it has the `steps` to run."""
 
-    urls = LinesField("URLs", "One on each line. A path such as /news/ means every host and query.")
+    urls = LinesField(
+        "URLs",
+        "One on each line. A path such as /news/ means every host and query, and "
+        "/news/* every path that starts so.",
+    )
     tags = LinesField("Tags", "One on each line. Purges everything that has the tag.")
     keys = LinesField("Keys", "One on each line, as the code writes them.")
     pages = forms.BooleanField(label="All pages and fragments", required=False)

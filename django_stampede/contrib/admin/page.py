@@ -80,7 +80,7 @@ class CacheAdmin(ModelAdmin):
 
     def _purge(self, request: HttpRequest, form: PurgeForm) -> bool:
         """Run the form's steps, and return whether all succeeded. A failure is a form error."""
-        done: list[str] = []
+        done: list[purge.PurgeResult] = []
         try:
             # extend() keeps the sentences that came before a failure.
             done.extend(purge.run(form.steps))
@@ -89,15 +89,16 @@ class CacheAdmin(ModelAdmin):
         self._report(request, done)
         return not form.errors
 
-    def _report(self, request: HttpRequest, done: list[str]) -> None:
-        short = [Truncator(sentence).chars(LONGEST_MESSAGE) for sentence in done]
-        for sentence in short[:MAX_MESSAGES]:
-            self.message_user(request, sentence, messages.SUCCESS)
+    def _report(self, request: HttpRequest, done: list[purge.PurgeResult]) -> None:
+        # What was not found comes first, as it may be a typo.
+        for sentence, found in sorted(done, key=lambda result: result.found)[:MAX_MESSAGES]:
+            level = messages.SUCCESS if found else messages.WARNING
+            self.message_user(request, Truncator(sentence).chars(LONGEST_MESSAGE), level)
         more = len(done) - MAX_MESSAGES
         if more > 0:
             self.message_user(request, f"And {more} more.", messages.SUCCESS)
         if done:
-            _log(request, done)
+            _log(request, [result.sentence for result in done])
 
 
 def _log(request: HttpRequest, done: list[str]) -> None:

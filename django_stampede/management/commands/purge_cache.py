@@ -20,7 +20,8 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         repeatable = {
-            "--url": "A page, in all its variants. A path alone means every host.",
+            "--url": "A page, in all its variants. A path alone means every host, and "
+            "'/blog/*' every path that starts so.",
             "--tag": "Every value, fragment and page with this tag.",
             "--key": "A value's key, as your code writes it.",
         }
@@ -58,8 +59,8 @@ class Command(BaseCommand):
                     self.stderr, f"The cache {alias!r} is in memory: other processes keep theirs."
                 )
         try:
-            for sentence in purge.run(steps):
+            for result in purge.run(steps):
                 if options["verbosity"]:
-                    write(self.stdout, sentence)
+                    write(self.stdout, result.sentence)
         except purge.PurgeFailed as error:
             raise CommandError(printable(str(error))) from error

@@ -24,6 +24,7 @@ from django_stampede.core.store import (
     Seen,
     Status,
     Step,
+    TagFilter,
     Terms,
     Verdict,
 )
@@ -352,9 +353,11 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
                 self._invalidated.put(tag, latest, math.inf)
                 self._replace_generation(tag, soft)
 
-    async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
+    async def invalidate_tags_starting_with(
+        self, prefixes: tuple[str, ...], soft: bool, only: TagFilter = bool
+    ) -> None:
         with self._mutex:
-            for tag in [tag for tag in self._tags.items if tag.startswith(prefixes)]:
+            for tag in [tag for tag in self._tags.items if tag.startswith(prefixes) and only(tag)]:
                 self._replace_generation(tag, soft)
 
     def _replace_generation(self, tag: str, soft: bool) -> None:

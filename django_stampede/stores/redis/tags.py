@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from redis import RedisError
 
-from django_stampede.core.store import Invalidated
+from django_stampede.core.store import Invalidated, TagFilter
 from django_stampede.core.tags import new_generation
 from django_stampede.runtime.primitives import clock
 from django_stampede.stores.redis import scripts
@@ -103,12 +103,15 @@ class RedisTags(Sender):
         self._servers.own_notices.put(token, clock())
         return replies
 
-    async def invalidate_tags_starting_with(self, prefixes: tuple[str, ...], soft: bool) -> None:
+    async def invalidate_tags_starting_with(
+        self, prefixes: tuple[str, ...], soft: bool, only: TagFilter = bool
+    ) -> None:
         head = self._names.tag("")
 
         async def invalidate(keys: list[str]) -> int:
             tags = (key.removeprefix(head) for key in keys)
-            await self._replace_generations([t for t in tags if t.startswith(prefixes)], soft)
+            chosen = [tag for tag in tags if tag.startswith(prefixes) and only(tag)]
+            await self._replace_generations(chosen, soft)
             return 0
 
         stem = os.path.commonprefix(prefixes)  # noqa: RUF071 - these are not paths

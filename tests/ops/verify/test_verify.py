@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 from io import StringIO
 
 import pytest
@@ -185,8 +186,15 @@ def test_a_refresh_that_it_starts_is_rolled_back_too(site):
     view = site.page()
     site.get()
     make_stale("/page/")
-    view.value = lambda request: Group.objects.create(name="made") and "page"
-    assert (verify()["visitors"][0]["hits"], view.runs, Group.objects.count()) == (1, 3, 0)
+    threads = []
+
+    def write(request):
+        threads.append(threading.get_ident())
+        return Group.objects.create(name="made") and "page"
+
+    view.value = write
+    assert (verify()["visitors"][0]["hits"], Group.objects.count()) == (1, 0)
+    assert threads == [threading.get_ident()] * 2
 
 
 def test_a_whole_url_gives_the_site_of_a_sitemap(site):
