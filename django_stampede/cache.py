@@ -129,6 +129,7 @@ class StampedeCache(StampedeBackend, RedisCache):  # type: ignore[misc]
         plain_pickle = (
             type(serializer) is PickleSerializer
             and type(compressor) is IdentityCompressor
+            and type(client).encode is DefaultClient.encode
             and type(client).decode is DefaultClient.decode
         )
         codec = Codec(client.encode, client.decode, serializer, plain_pickle=plain_pickle)

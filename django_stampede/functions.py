@@ -1,8 +1,9 @@
 """`@memoize`, which caches a function's results by its arguments.
 
-A call turns its arguments into a key (see `keying.py`), and from there takes the same path as
-`cache.remember()` or `cache.flexible()`. Each operation is written once, as a coroutine. A sync
-caller runs it with `drive()`, which needs no event loop.
+A call turns its arguments into a key (`keying.py`), along with a closure's variables
+(`closures.py`). From there it takes the same path as `cache.remember()` or `cache.flexible()`, and
+`localized.py` keeps languages and time zones apart. Each operation is written once, as a coroutine.
+A sync caller runs it with `drive()`, which needs no event loop.
 """
 
 import copy
@@ -19,8 +20,8 @@ from django.core.cache import DEFAULT_CACHE_ALIAS
 from django_stampede import conf
 from django_stampede.backends import writes
 from django_stampede.backends.aliases import get_cache_unless_dummy
+from django_stampede.closures import Closure, closure_of
 from django_stampede.conf.lifetimes import Seconds, TtlOrWindows
-from django_stampede.core.fetch import fetch_value
 from django_stampede.core.handle import Handle
 from django_stampede.core.options import (
     UNSET,
@@ -32,6 +33,7 @@ from django_stampede.core.options import (
 )
 from django_stampede.core.tags import Tags, parse_tags
 from django_stampede.keying import Unkeyable, digest, dotted_name, spell
+from django_stampede.localized import fetch_localized, refresh_localized
 from django_stampede.runtime.executors import drive, is_async
 
 P = ParamSpec("P")
@@ -85,6 +87,10 @@ class Memoized(Generic[P, R]):
         self._signature = inspect.signature(function)
         self._is_async = is_async(function)
         self._bound: tuple[Any, ...] = ()  # a bound method's `self` or `cls`
+        # With key=, the caller has said all that the result depends on.
+        self._closure: Callable[[], Closure | None] = functools.cache(
+            lambda: None if options.key else closure_of(function)
+        )
         if self._is_async:
             markcoroutinefunction(self)
 
@@ -158,6 +164,11 @@ class Memoized(Generic[P, R]):
     def _callback(self, args: CallArgs, kwargs: CallKwargs) -> Callable[[], Any]:
         return functools.partial(self._function, *self._bound, *args, **kwargs)
 
+    def _cached_callback(self, args: CallArgs, kwargs: CallKwargs) -> Callable[[], Any]:
+        callback = self._callback(args, kwargs)
+        closure = self._closure()
+        return closure.watch_first_run(callback, self._is_async) if closure else callback
+
     def _key(self, args: CallArgs, kwargs: CallKwargs) -> str:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
@@ -168,7 +179,12 @@ class Memoized(Generic[P, R]):
         make_key = self._options.key
         try:
             parts = make_key(*bound.args, **bound.kwargs) if make_key else dict(bound.arguments)
-            return f"{self._name}:{digest(spell(parts))}"
+            text = spell(parts)
+            closure = self._closure()
+            variables = closure and closure.spell()
+            if variables:
+                text += spell(variables)
+            return f"{self._name}:{digest(text)}"
         except Unkeyable as error:
             raise TypeError(
                 f"{self._name}(): {error} Give @memoize a key= function that takes the same "
@@ -196,16 +212,16 @@ class Memoized(Generic[P, R]):
         if options.serves_stale or options.tracked:
             args = _copy_containers(args)
             kwargs = _copy_containers(kwargs)
-        key = await handle.key(name, self._options.version)
-        callback = self._callback(args, kwargs)
-        return await fetch_value(handle, key, name, options, callback, self._options.fallback)
+        callback = self._cached_callback(args, kwargs)
+        given = self._options
+        return await fetch_localized(handle, name, given.version, options, callback, given.fallback)
 
     async def _overwrite(
         self, handle: Handle, name: str, args: CallArgs, kwargs: CallKwargs
     ) -> Any:
         options = self._call_options(handle, "write", args, kwargs)
-        callback = self._callback(args, kwargs)
-        return await writes.overwrite(handle, name, self._options.version, options, callback)
+        callback = self._cached_callback(args, kwargs)
+        return await refresh_localized(handle, name, self._options.version, options, callback)
 
     async def _remove(self, handle: Handle, name: str, args: CallArgs, kwargs: CallKwargs) -> None:
         key = await handle.key(name, self._options.version)

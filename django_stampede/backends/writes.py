@@ -46,7 +46,12 @@ async def put(handle: Handle, key: str, value: object, options: Options) -> None
 
 
 async def overwrite(
-    handle: Handle, name: str, version: int | None, options: Options, callback: Callback
+    handle: Handle,
+    name: str,
+    version: int | None,
+    options: Options,
+    callback: Callback,
+    make_loader: Callable[[str, str, Options, Callback], ValueLoader] = ValueLoader,
 ) -> Any:
     """`refresh()`: run the callback even if the entry is fresh, and return the new value."""
     key = await handle.key(name, version)
@@ -59,7 +64,7 @@ async def overwrite(
     except Exception as error:
         handle = handle.fall_back(error, options, [key])
         old = await read_entry(handle, key)
-    return (await rebuild(handle, ValueLoader(key, name, options, callback), {key: old}))[key].value
+    return (await rebuild(handle, make_loader(key, name, options, callback), {key: old}))[key].value
 
 
 async def mark_stale(handle: Handle, key: str) -> bool:

@@ -3,10 +3,14 @@
 import math
 import pickle
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, Protocol
 
 from django_stampede.core.entry import INTEGER, MAGIC, NO_TAGS, UNTIMED, Entry
 from django_stampede.core.tables_read import TablesRead
+from django_stampede.runtime.pickling import Pickled, pickle_result
+
+_SCALARS = (str, bytes, int, float, type(None))
 
 
 class Serializer(Protocol):
@@ -25,10 +29,34 @@ class Codec:
         *,
         plain_pickle: bool,
     ) -> None:
-        self._encode = encode
+        self._backend_encode = encode
         self._decode = decode
         self._serializer = serializer
         self._plain_pickle = plain_pickle
+
+    def prepare(self, value: object) -> object:
+        """A result in the form in which it is stored: see `runtime/pickling.py`."""
+        if issubclass(type(value), (Pickled, *_SCALARS)) or self._pickle_protocol is None:
+            return value
+        try:
+            return pickle_result(value, self._pickle_protocol)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            if self._plain_pickle:
+                raise
+            return value  # the serializer may be one that can do more, such as dill
+
+    @cached_property
+    def _pickle_protocol(self) -> int | None:
+        """None for JSON and its like, which refuse Django's objects by themselves."""
+        sample = self._serializer.dumps([])
+        return sample[1] if sample[:1] == pickle.PROTO and sample[-1:] == pickle.STOP else None
+
+    def _encode(self, value: object) -> bytes | int:
+        if type(value) is not Pickled:
+            return self._backend_encode(value)
+        if self._plain_pickle:
+            return value.data
+        return self._backend_encode(value if value.is_changed else value.value)
 
     def plain(self, value: object) -> bytes:
         """The bytes that django-redis would store."""
@@ -42,7 +70,7 @@ class Codec:
 
     def payload(self, value: object) -> tuple[bytes, int]:
         """The bytes to put before a trailer, and the flag that describes them."""
-        encoded = self._encode(value)
+        encoded = self._encode(self.prepare(value))
         flag = 0
         if isinstance(encoded, int):
             # Plain django-redis could not read bare digits with a trailer behind them.
@@ -58,7 +86,7 @@ class Codec:
         tags: Mapping[str, bytes] = NO_TAGS,
     ) -> Entry:
         if flags == UNTIMED and not tags:
-            return Entry(self.plain(value))
+            return Entry(self.plain(self.prepare(value)))
         payload, flag = self.payload(value)
         return Entry.build(payload, flags | flag, fresh_for, tags)
 

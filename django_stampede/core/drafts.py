@@ -30,7 +30,7 @@ def encode(
 ) -> Encoded:
     """The entry for a draft, with its tags. `replaced` is the entry that it takes the place of."""
     fresh, total = draft.lifetime
-    flags = options.flags
+    flags = options.flags | draft.flags
     own = dict.fromkeys((*options.tags, *capture.added_tags), UNKNOWN)
     tags = own | snapshot.for_entries
     if draft.inherits:

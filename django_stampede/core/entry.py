@@ -36,6 +36,7 @@ UNTIMED = 1  # stored by set() or remember(), so flexible() takes it as stale
 MARKED_STALE = 2
 INTEGER = 4  # the payload is an int that went through the serializer alone
 STALE_PART = 8  # built from a stale part, and so stale since its fresh-until
+NOT_PLAIN = 16  # the payload wraps the value, so earlier releases must take it as a miss
 TRACKED = 32  # the tables that it was built from follow the tags
 READ_VISITOR = 64  # and then what the build read of its visitor
 LAGGING = 256  # never stored: its tables have changed, and half of its lag is over
@@ -251,6 +252,8 @@ def _with_trailer(
         listed += _section(visitor_reads)
         flags |= READ_VISITOR
         version = 3
+    if flags & NOT_PLAIN:
+        version = max(version, 3)
     length = len(listed) + _TAIL_SIZE
     tail = _TAIL.pack(
         os.urandom(8), stored_at, fresh_until, flags, len(tags), length, version, 0, MAGIC

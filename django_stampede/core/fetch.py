@@ -17,7 +17,13 @@ LoadMany = Callable[[list[T]], object]
 
 
 async def fetch_value(
-    handle: Handle, key: str, name: str, options: Options, callback: Callback, fallback: object
+    handle: Handle,
+    key: str,
+    name: str,
+    options: Options,
+    callback: Callback,
+    fallback: object,
+    make_loader: Callable[[Found], Loader] | None = None,
 ) -> Any:
     """One value. `key` is its key in the store, and `name` the key as the caller wrote it."""
     found = await lookup(handle, key, name, options)
@@ -32,7 +38,9 @@ async def fetch_value(
             counter.count("values", "stale", str(name))
         return serve_hit(handle, name, found)
 
-    loader = ValueLoader(key, name, options, callback, fallback)
+    loader = (
+        make_loader(found) if make_loader else ValueLoader(key, name, options, callback, fallback)
+    )
     answers = await resolve(handle, loader, {key: found})
     return answers[key].value
 

@@ -11,7 +11,6 @@ from django_stampede.core.counts import CountedKind
 from django_stampede.core.entry import Entry
 from django_stampede.core.options import UNSET, Options
 from django_stampede.runtime.executors import Callback, Executor, LeftRunning
-from django_stampede.runtime.pitfalls import warn_about_pitfalls
 
 # For a hit-for-miss marker, which stands in place of a page or fragment that cannot be shared.
 # It is always stale: one visitor at a time tries to replace it, and the rest render at once.
@@ -25,6 +24,7 @@ class Draft(NamedTuple):
     lifetime: Lifetime
     inherits: bool = False  # it takes on the tags and the staleness of its dependencies
     tracked: bool = True  # False for a marker, which shows no rows
+    flags: int = 0  # for its entry, besides those of the options
 
 
 class Answer(NamedTuple):
@@ -102,7 +102,6 @@ class Loader:
         raise error
 
     def _draft(self, key: str, value: object) -> Draft:
-        warn_about_pitfalls(self.names[key], value)
         return Draft(value, self.options.lifetime_of(value))
 
 

@@ -4,6 +4,7 @@ Nothing here imports the rest of the package, and nothing here decides anything.
 announces an event (`events.py`), and the layers above listen.
 
 - `handler.py`, `database.py` and `csrf.py` have the patches that `install()` makes for good.
+- `locale.py` has more of those, which see the active language and time zone being used.
 - `tracing.py` has those that are in place only while a page is being explained.
 - `objects.py` and `request.py` change single objects of one request, while a build watches it.
 - `private.py` has the private names, and `stack.py` reads the call stack.
@@ -11,10 +12,10 @@ announces an event (`events.py`), and the layers above listen.
 docs/architecture.md lists the patches, with the reason for each.
 """
 
-from django_stampede.hooks import csrf, database, handler
+from django_stampede.hooks import csrf, database, handler, locale
 from django_stampede.hooks.patching import PatchSet
 
-_patches = PatchSet(*handler.PATCHES, *database.PATCHES, *csrf.PATCHES)
+_patches = PatchSet(*handler.PATCHES, *database.PATCHES, *csrf.PATCHES, *locale.PATCHES)
 
 
 def install() -> None:

@@ -21,6 +21,8 @@ from django.utils import timezone
 from django.utils.functional import SimpleLazyObject, empty
 from django.utils.translation import trans_real
 
+from django_stampede.hooks.locale import LANGUAGE, ZONE, note_locale
+
 # asgiref
 
 restore_context = _restore_context
@@ -77,12 +79,18 @@ COMPONENT_FILL_SEARCH = "_DJANGO_COMPONENTS_GEN_FILL"
 current_frame = sys._getframe
 
 
+# A user's hash, and the password itself between `set_password()` and `save()`.
+PASSWORD_ATTRIBUTES = frozenset({"password", "_password"})
+
+
 def has_activated_language() -> bool:
     """False where `get_language` is sure to give the default, which it is slow to find out."""
+    note_locale(LANGUAGE)
     return trans_real._active._storage._data.get(None) is not None  # type: ignore[attr-defined]
 
 
 def has_activated_zone() -> bool:
+    note_locale(ZONE)
     return timezone._active._storage._data.get(None) is not None  # type: ignore[attr-defined]
 
 

@@ -8,6 +8,6 @@ of caller can wait on.
   cancelled, and `renewer.py` keeps its lease alive.
 - A stale hit hands its refresh to the pool in `scheduler.py`. `context.py` carries the caller's
   language, time zone and tenant there.
-- `retrying.py` keeps what Redis could not be told, and `pitfalls.py` warns of values that cache
-  badly.
+- `retrying.py` keeps what Redis could not be told, and `pickling.py` makes Django's objects
+  store what they seem to.
 """

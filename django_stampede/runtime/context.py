@@ -19,6 +19,7 @@ from django.utils import timezone, translation
 
 from django_stampede.conf import Settings
 from django_stampede.hooks import private
+from django_stampede.hooks.locale import noting_locale
 from django_stampede.runtime.executors import (
     Callback,
     Executor,
@@ -51,8 +52,9 @@ async def in_callers_context(
     variables = contextvars.copy_context()
     urlconf = get_urlconf()
     prefix = get_script_prefix()
-    language = translation.get_language()
-    zone = timezone.get_current_timezone()
+    with noting_locale(set()):  # carrying them is no use of them
+        language = translation.get_language()
+        zone = timezone.get_current_timezone()
     worker = WorkerExecutor(caller.loop(), settings.max_rebuild)
 
     def work() -> None:

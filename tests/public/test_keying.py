@@ -18,7 +18,7 @@ FRAGMENT = "{% load stampede %}{% cache_flexible 60 600 f value %}{{ load }}{% e
 def entries_for(request, cache):
     load = Loader("")
 
-    @memoize(60)
+    @memoize(60, key=lambda value: value)
     def function(value):
         return load()
 

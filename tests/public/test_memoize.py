@@ -104,7 +104,9 @@ def test_methods_are_keyed_by_their_row(cache, monkeypatch):
 
     numbers = iter(range(9))
     monkeypatch.setattr(Group, "label", memoize(60)(label), raising=False)
-    monkeypatch.setattr(Group, "count", memoize(60)(classmethod(count)), raising=False)
+    monkeypatch.setattr(
+        Group, "count", memoize(60, key=lambda cls, n: n)(classmethod(count)), raising=False
+    )
     assert [Group(pk=pk, name=name).label() for pk, name in [(1, "a"), (2, "b"), ("1", "c")]] == [
         "a",
         "b",
@@ -120,7 +122,7 @@ def test_methods_are_keyed_by_their_row(cache, monkeypatch):
 def test_coroutines(cache):
     numbers = iter(range(9))
 
-    @memoize((60, 600))
+    @memoize((60, 600), key=lambda a: a)
     async def f(a):
         return next(numbers)
 

@@ -2,11 +2,9 @@
 
 import pytest
 from django.contrib.auth.models import User
-from django.core.paginator import Paginator
 from django.http import HttpResponse
 from django.test import TestCase, override_settings
 from django.urls import path
-from django.utils.functional import SimpleLazyObject
 from freezegun import freeze_time
 
 from django_stampede import cache_flexible, get_cache
@@ -82,14 +80,3 @@ class HelperTests(TestCase):
     def test_make_stale_says_when_there_is_nothing(self):
         with pytest.raises(AssertionError, match="not in the cache"):
             make_stale("count")
-
-    @override_settings(DEBUG=True)
-    def test_values_that_will_bite_are_warned_about(self):
-        values = {
-            "Page": Paginator([1, 2], 1).page(1),
-            "RawQuerySet": [User.objects.raw("select * from auth_user")],
-            "password hash": {"user": SimpleLazyObject(User.objects.get)},
-        }
-        for word, value in values.items():
-            with pytest.warns(RuntimeWarning, match=word):
-                get_cache().remember(word, 60, lambda value=value: value)

@@ -144,7 +144,7 @@ def test_a_refresh_whose_commit_fails_still_removes_the_old_value(cache, own):
 def test_a_memoized_functions_invalidation_does_not_raise(cache, own):
     answers = iter(range(9))
 
-    @memoize(60)
+    @memoize(60, key=lambda: "next")
     def next_answer():
         return next(answers)
 
