@@ -4,6 +4,7 @@
 stores it. It knows no template engine, only a `Body` that can be rendered. The rest is Django's
 side: the tag (`tag.py`), its body (`body.py`), what a body passes to the page around it
 (`effects.py`), and reading a template's fragments in one round trip (`prefetching.py`).
+Jinja2's side is `jinja_body.py`, with its tag in `django_stampede/jinja2.py`.
 
 A fragment is never refreshed in the background, because a template's context serves one thread.
 """

@@ -1,8 +1,8 @@
 """The inside of one `{% cache_flexible %}` tag, as `caching.py` needs it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
-from typing import Protocol
+from typing import Any, Protocol
 
 from django.contrib.auth.context_processors import PermWrapper
 from django.http import HttpRequest
@@ -77,15 +77,7 @@ class TemplateBody:
         )
 
     def _stand_ins(self) -> dict[str, object]:
-        """Watched forms of the variables that hold a part of the request, under whatever name."""
-        by_id = watch_of(self.request).stand_ins() if self.request else {}
-        found = {}
-        for name, value in variables_in(self._context).items():
-            if id(value) in by_id:
-                found[name] = by_id[id(value)]
-            elif type(value) is PermWrapper and id(value.user) in by_id:
-                found[name] = PermWrapper(by_id[id(value.user)])
-        return found
+        return stand_ins_for(variables_in(self._context), self.request)
 
     def _holds_token(self, text: str) -> bool:
         is_own = self.request is not None and secrets.holds_csrf_token(text, self.request)
@@ -117,6 +109,18 @@ class TemplateBody:
                 return splice(fragment.text, filling.defer_to(collector))
             note_hole_in_place()
         return splice(fragment.text, filling.texts())
+
+
+def stand_ins_for(variables: Mapping[str, Any], request: HttpRequest | None) -> dict[str, Any]:
+    """Watched forms of the variables that hold a part of the request, under whatever name."""
+    by_id: dict[int, Any] = watch_of(request).stand_ins() if request else {}
+    found = {}
+    for name, value in variables.items():
+        if id(value) in by_id:
+            found[name] = by_id[id(value)]
+        elif type(value) is PermWrapper and id(value.user) in by_id:
+            found[name] = PermWrapper(by_id[id(value.user)])
+    return found
 
 
 def _token_made_earlier(context: Context) -> list[str]:

@@ -8,11 +8,12 @@ for it, it gets a copy under a key of its own. If not, it renders the fragment i
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from django.http import HttpRequest
 
 from django_stampede import hooks
+from django_stampede.conf import from_text
 from django_stampede.conf.pages import Locale, site_settings
 from django_stampede.core.capture import (
     Capture,
@@ -27,10 +28,10 @@ from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.loaders import MARKER_LIFETIME, Draft, Loader
 from django_stampede.core.lookup import Found, Fresh, Hit, Stale, lookup, serve_hit
-from django_stampede.core.options import Options
+from django_stampede.core.options import UNSET, Options, flexible_options
 from django_stampede.core.rebuild import rebuild
 from django_stampede.core.refresh import refresh
-from django_stampede.core.tags import UNKNOWN
+from django_stampede.core.tags import UNKNOWN, parse_tags
 from django_stampede.holes.stored import CannotFill, Holes
 from django_stampede.hooks import private
 from django_stampede.hooks.objects import unwatched
@@ -110,6 +111,21 @@ def _tag_of(spelled: tuple[str, ...]) -> str:
 
 
 _known_tag_of = lru_cache(maxsize=1024)(_tag_of)
+
+
+def fragment_options(
+    handle: Handle, name: str, windows: object, vary_on: Sequence[object], given: Mapping[str, Any]
+) -> Options:
+    """From a tag's arguments. `given` has its keyword arguments."""
+    tags: tuple[str, ...] = (fragment_tag(name, vary_on),)
+    if given.get("tags"):
+        tags += parse_tags(given["tags"])
+    jitter = given.get("jitter", UNSET)
+    track = given.get("track", True)
+    max_lag = from_text(given.get("max_lag"))
+    return flexible_options(
+        handle.runtime.settings, windows, jitter, tags, track, max_lag, "inline"
+    )
 
 
 async def serve_fragment(

@@ -38,7 +38,7 @@ def render_noting_effects(
     """
     holder = getattr(settings, "SEKIZAI_VARNAME", "SEKIZAI_CONTENT_HOLDER")
     before = variables_in(outer)
-    sizes = {name: list(_sizes(value, _DEPTH)) for name, value in before.items()}
+    sizes = sizes_in(before)
 
     # On a copy: a failed refresh is swallowed, and may have left autoescaping off.
     inner = copy(outer)
@@ -96,6 +96,10 @@ def _included(token: Token, context: Context) -> list[Token] | None:
 
 def variables_in(context: Context) -> dict[str, object]:
     return {name: value for layer in context.dicts for name, value in layer.items()}
+
+
+def sizes_in(variables: Mapping[str, object]) -> dict[str, list[int]]:
+    return {name: list(_sizes(value, _DEPTH)) for name, value in variables.items()}
 
 
 def _sizes(value: object, depth: int) -> Iterator[int]:

@@ -12,10 +12,8 @@ from django.utils.safestring import SafeString
 from django_stampede import conf
 from django_stampede.backends.aliases import get_cache_unless_dummy
 from django_stampede.conf.lifetimes import parse_lifetime
-from django_stampede.core.options import UNSET, flexible_options
-from django_stampede.core.tags import parse_tags
 from django_stampede.fragments.body import TemplateBody
-from django_stampede.fragments.caching import fragment_tag, serve_fragment
+from django_stampede.fragments.caching import fragment_options, serve_fragment
 from django_stampede.fragments.prefetching import reader_for
 from django_stampede.holes.scope import request_of
 from django_stampede.hooks import private
@@ -82,18 +80,7 @@ class CacheFlexibleNode(template.Node):
         )
         vary_on = [value.resolve(context) for value in self.vary_on]
         try:
-            tags: tuple[str, ...] = (fragment_tag(self.name, vary_on),)
-            if given.get("tags"):
-                tags += parse_tags(given["tags"])
-            options = flexible_options(
-                handle.runtime.settings,
-                windows,
-                given.get("jitter", UNSET),
-                tags,
-                given.get("track", True),
-                conf.from_text(given.get("max_lag")),
-                "inline",
-            )
+            options = fragment_options(handle, self.name, windows, vary_on, given)
         except (TypeError, ValueError) as error:
             raise _misuse(f"In the fragment {self.name!r}: {error}") from error
 
