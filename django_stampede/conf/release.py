@@ -27,6 +27,7 @@ _LONGEST_WAIT = 30.0
 # with the code.
 _loaded_at = time.time()
 _known: str | None = None
+_is_reloading = False
 _lock = threading.RLock()
 
 
@@ -48,8 +49,9 @@ def default_release() -> str:
 
 def forget_release() -> None:
     """For the development server, which loads an edited template without a restart."""
-    global _known
+    global _known, _is_reloading
     with _lock:
+        _is_reloading = True
         _known = None
 
 
@@ -79,9 +81,16 @@ def _compute() -> str:
     # Race: a deploy replaces the files while this process runs the old code. Its pages must not be
     # stored as the new release's. The times are read last, so they cover all that was read above.
     links = [path for root in project.roots for path in _links_to(root)]
-    changed_at = _last_change([*paths, *links])
-    if changed_at is None:
+    change = _last_change([*paths, *links])
+    if change is None:
         return release
+    changed_at, path = change
+    if not _is_reloading:
+        logger.warning(
+            "%s changed after this process had started, so it shares no pages or fragments with "
+            'those that start later. Restart it, or set STAMPEDE_PAGES["RELEASE"].',
+            path,
+        )
     return f"{release}-changed-{digest(repr((_loaded_at, changed_at)))[:8]}"
 
 
@@ -99,15 +108,15 @@ def _links_to(root: str) -> list[str]:
     return [str(path) for path in (Path(root), *Path(root).parents) if path.is_symlink()]
 
 
-def _last_change(paths: list[str]) -> float | None:
-    """When the last of these changed, if that was after this process had loaded its code."""
-    times = []
+def _last_change(paths: list[str]) -> tuple[float, str] | None:
+    """The last of these to change, and when, if that was after this process had loaded its code."""
+    changes = []
     for path in paths:
         with suppress(OSError):
             # Unlike the modification time, this is not copied along with a file.
-            times.append(os.lstat(path).st_ctime)
+            changes.append((os.lstat(path).st_ctime, path))
     now = time.time()  # a time in the future is another machine's clock, and no change
-    return max((moment for moment in times if _loaded_at < moment <= now), default=None)
+    return max((change for change in changes if _loaded_at < change[0] <= now), default=None)
 
 
 def _new_lock() -> None:

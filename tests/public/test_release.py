@@ -128,7 +128,7 @@ print(anew())
     ],
     ids=["in place", "by a link"],
 )
-def test_a_worker_that_was_overtaken_by_a_deploy_does_not_take_its_release(tmp_path, deploy):
+def test_a_worker_that_was_overtaken_by_a_deploy_does_not_take_its_release(tmp_path, deploy, capfd):
     project = make_project(tmp_path)
     shutil.copytree(project, tmp_path / "next")
     write(tmp_path / "next" / "shop" / "__init__.py", "new = 1")
@@ -136,6 +136,7 @@ def test_a_worker_that_was_overtaken_by_a_deploy_does_not_take_its_release(tmp_p
     code = f"{deploy}; print(release.default_release(), anew())"
     old_worker, new_worker = run(tmp_path / "current", code)
     assert old_worker.startswith(f"{new_worker}-changed-")
+    assert "changed after this process had started" in capfd.readouterr().err
 
 
 def test_under_runserver_an_edited_template_starts_a_new_release(tmp_path):
