@@ -18,6 +18,7 @@ from django.utils import timezone, translation
 
 from django_stampede import hooks
 from django_stampede.backends import writes
+from django_stampede.core.capture import current_request
 from django_stampede.core.entry import NOT_PLAIN
 from django_stampede.core.fetch import fetch_value
 from django_stampede.core.handle import Handle
@@ -121,7 +122,7 @@ class LocalizedLoader(ValueLoader):
         lifetime = self.options.lifetime_of(outcome)
         # Serializing runs a lazy QuerySet, and JSON translates a lazy string.
         with noting_locale(self._used):
-            stored = self._codec.prepare(outcome)
+            stored = self._codec.prepare(outcome, current_request())
             if not issubclass(type(stored), Pickled | str | int):
                 self._codec.payload(stored)
         note_locale(*self._used)

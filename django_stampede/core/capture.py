@@ -48,6 +48,9 @@ class VisitorReads(Protocol):
 class VisitorWatch(Protocol):
     """Sees what is read of one request."""
 
+    @property
+    def request(self) -> object: ...
+
     def watching(self, capture: "Capture") -> AbstractContextManager[VisitorReads]:
         """Within the block, note each read in `capture.visitor`."""
 
@@ -176,6 +179,12 @@ _adding_tags = ForkSafeLock()
 def current_capture() -> Capture | None:
     captures = open_captures.get()
     return captures[-1] if captures else None
+
+
+def current_request() -> object:
+    """The request that is being served, or None."""
+    capture = current_capture()
+    return capture.watch.request if capture and capture.watch else None
 
 
 def current_tracer() -> Tracer | None:

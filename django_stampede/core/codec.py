@@ -34,12 +34,12 @@ class Codec:
         self._serializer = serializer
         self._plain_pickle = plain_pickle
 
-    def prepare(self, value: object) -> object:
+    def prepare(self, value: object, request: object = None) -> object:
         """A result in the form in which it is stored: see `runtime/pickling.py`."""
         if issubclass(type(value), (Pickled, *_SCALARS)) or self._pickle_protocol is None:
             return value
         try:
-            return pickle_result(value, self._pickle_protocol)
+            return pickle_result(value, self._pickle_protocol, request)
         except (pickle.PicklingError, AttributeError, TypeError):
             if self._plain_pickle:
                 raise

@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from django_stampede.core.capture import Capture
+from django_stampede.core.capture import Capture, current_request
 from django_stampede.core.entry import STALE_PART, Entry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.loaders import Draft
@@ -45,7 +45,8 @@ def encode(
     if has_old_part:
         fresh = -_stale_for(replaced)
         flags |= STALE_PART
-    return Encoded(draft.value, runtime.codec.entry(draft.value, flags, fresh, tags), total, draft)
+    stored = runtime.codec.prepare(draft.value, current_request())
+    return Encoded(draft.value, runtime.codec.entry(stored, flags, fresh, tags), total, draft)
 
 
 def _stale_for(replaced: Entry | None) -> float:

@@ -42,9 +42,12 @@ class Pickled:
         return pickle.loads, (self.data,)
 
 
-def pickle_result(value: object, protocol: int) -> Pickled:
+def pickle_result(value: object, protocol: int, request: object = None) -> Pickled:
+    """`request` is the one for which the value was built, if any."""
+    # `await request.auser()` and Django REST framework give the request's user as a plain row.
+    is_of_request = request is not None and any(v is value for v in list(vars(request).values()))
     file = io.BytesIO()
-    pickler = _Pickler(file, protocol, value)
+    pickler = _Pickler(file, protocol, spared=None if is_of_request else value)
     pickler.dump(value)
     return Pickled(value, file.getvalue(), pickler.is_changed)
 
@@ -56,17 +59,17 @@ class _Rule(NamedTuple):
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, protocol: int, value: object) -> None:
+    def __init__(self, file: io.BytesIO, protocol: int, spared: object) -> None:
         super().__init__(file, protocol)
         self._protocol = protocol
-        self._value = value
+        self._spared = spared
         self.is_changed = False
 
     def reducer_override(self, part: Any) -> Any:
         """pickle calls this for each object that is not of a built-in type."""
         kind: type = type(part)  # isinstance() would evaluate a lazy object
         rule = _rule_for(kind)
-        if rule is None or (rule.spares_the_result and part is self._value):
+        if rule is None or (rule.spares_the_result and part is self._spared):
             return NotImplemented
         rule.prepare(part)
         reduced = part.__reduce_ex__(self._protocol)

@@ -1,14 +1,18 @@
 """Django's objects in a cached value store what they seem to."""
 
 import pickle
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from django.contrib.auth.models import Group, User
 from django.core.paginator import Paginator
+from django.http import HttpResponse
 from django.utils.functional import SimpleLazyObject
 
+from django_stampede import memoize
 from tests.support.callers import never
+from tests.support.site import Site
 
 pytestmark = pytest.mark.django_db
 ZLIB = {"COMPRESSOR": "django_redis.compressors.zlib.ZlibCompressor"}
@@ -73,3 +77,27 @@ def test_a_raw_queryset_stores_its_rows(cache, was_read, django_assert_num_queri
     with django_assert_num_queries(0):
         hit = dug_up(cache.remember("rows", 60, never))
         assert (list(hit), hit[0], hit.columns) == ([cooks], cooks, ["id", "name"])
+
+
+@pytest.mark.parametrize("attribute", ["user", "_acached_user"])  # as DRF and `auser` keep it
+@pytest.mark.parametrize("memoized", [False, True])
+def test_the_requests_own_user_loses_its_hash_even_as_the_whole_value(
+    cache, settings, attribute, memoized
+):
+    ann = User.objects.create_user("ann", password="secret")
+
+    def view(request):
+        setattr(request, attribute, ann)
+        get = (
+            memoize(60, key=str)(lambda: ann)
+            if memoized
+            else partial(cache.remember, "u", 60, lambda: ann)
+        )
+        hits.extend([get(), get()])
+        return HttpResponse()
+
+    hits = []
+    site = Site(settings, "decorator", is_async=False)
+    site.route(view)
+    site.get()
+    assert [(hit, "password" in vars(hit)) for hit in hits] == [(ann, True), (ann, False)]
