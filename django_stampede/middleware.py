@@ -60,7 +60,8 @@ class FlexibleCacheMiddleware:
             return None
         site = site_settings()
         refusal = None
-        if any(pattern.search(request.path) for pattern in site.exclude_paths):
+        is_admin = request.resolver_match and "admin" in request.resolver_match.app_names
+        if is_admin or any(pattern.search(request.path) for pattern in site.exclude_paths):
             refusal = "excluded"
         elif has_unknown_authenticator(authenticators_of(view)):
             refusal = "authenticator"

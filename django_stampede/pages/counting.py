@@ -10,6 +10,7 @@ from django_stampede.core.lookup import Stale
 from django_stampede.pages.flags import COUNTED, DECORATED
 from django_stampede.pages.outcome import Outcome
 from django_stampede.pages.popularity import listing_for
+from django_stampede.pages.stored import NEEDS_ANONYMOUS_RENDER
 from django_stampede.pages.visit import Visit
 from django_stampede.visitor.transit import REPLAY, transit_of
 
@@ -49,8 +50,8 @@ def _count(runtime: Runtime, request: HttpRequest, outcome: Outcome, visit: Visi
     if runtime.counter and reason not in _OPTED_OUT:
         url = listing_for(visit, outcome.page) if visit and outcome.page and outcome.entry else ""
         runtime.counter.count("pages", result, view_of(request), reason, url)
-    if result == "bypass":
-        runtime.emit("bypass", request.path, reason=reason)
+    if result == "bypass" or _is_members_miss(outcome):
+        runtime.emit("bypass", request.path, reason=outcome.reason)
 
 
 def _result_of(outcome: Outcome) -> tuple[CountedResult, str]:
@@ -58,6 +59,8 @@ def _result_of(outcome: Outcome) -> tuple[CountedResult, str]:
         return "stale" if type(outcome.hit) is Stale else "hit", ""
     if outcome.kind == "refused":
         return "miss", outcome.reason
+    if _is_members_miss(outcome):
+        return "miss", "uri-miss"
     if outcome.page is None:
         return "bypass", outcome.reason
     if outcome.kind == "collapsed":
@@ -65,3 +68,12 @@ def _result_of(outcome: Outcome) -> tuple[CountedResult, str]:
     if outcome.entry is None:
         return "miss", "not-stored"
     return "miss", "stale" if outcome.replaces_stale else "uri-miss"
+
+
+def _is_members_miss(outcome: Outcome) -> bool:
+    """Whether a logged-in visitor found no page, and nothing is known against sharing one."""
+    if outcome.reason != "credentials":
+        return False
+    if outcome.pending:
+        return outcome.pending.judgement.record == NEEDS_ANONYMOUS_RENDER
+    return outcome.counts_against_cap

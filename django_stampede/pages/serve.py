@@ -24,7 +24,9 @@ from django_stampede.pages.outcome import Outcome, bypass
 from django_stampede.pages.pending import replace_entry
 from django_stampede.pages.visit import Replay, RunView, ViewCall, Visit, prepare
 from django_stampede.runtime.executors import Executor
+from django_stampede.visitor.advice import warn_once
 from django_stampede.visitor.identity import reasons_to_bypass
+from django_stampede.visitor.reasons import REASONS
 from django_stampede.visitor.transit import REPLAY, transit_of
 
 
@@ -37,6 +39,11 @@ async def serve(
         return await respond(request, view.run, bypass("dummy-cache"), alias=policy.cache)
     replay: Replay | None = vars(request).get(REPLAY)
     reasons = [refusal] if refusal else reasons_to_bypass(request)
+    if reasons and policy.per_user and "authorization" in reasons:
+        reason = REASONS["per-user-token"]
+        text = f"The view {policy.view}: {reason.message} {reason.remedy}"
+        if not replay:
+            warn_once(text, text)
     # `explain_cache` goes on, to find the page's other reasons as well.
     if reasons and not (replay and replay.explain and refusal != "excluded"):
         return await respond(request, view.run, bypass(reasons[0]), alias=policy.cache)
@@ -82,6 +89,9 @@ async def respond(
             else:
                 response = await run_view()
             check_uncached(response)
+            if outcome.reason == "status" and getattr(response, "status_code", None) == 200:
+                outcome = outcome._replace(reason="not-stored")  # the marker was another request's
+                cache_status = outcome.cache_status()
         else:
             try:
                 response = await _page_response(visit, outcome)

@@ -81,6 +81,16 @@ class Reason:
     is_logged: bool = False
 
     @property
+    def general_remedy(self) -> str:
+        """For where the lines to edit are not known."""
+        moves = {
+            "read": "Read that only inside {% nocache %}.",
+            "work": "Do that in a function that the view gives to on_each_visit().",
+        }
+        move = "" if self.is_logged else moves.get(self.move, "")
+        return f"{move} {self.remedy}".strip()
+
+    @property
     def fragment_remedy(self) -> str:
         if self.move == "read" and not self.is_logged:
             return "Put that part in {% nocache %}, or add what it reads to its vary values."
@@ -182,6 +192,11 @@ _MEANT = "If that is meant, there is nothing to do."
 _SAY_EXEMPT = "If that is meant, @cache_exempt says so."
 _WITHOUT_IT = "Ask without it."
 _AS_IT_IS = "Print it as it is, and only in the body, or use it inside {% nocache %}."
+_SKIPS_CHECKS = (
+    "Hits then skip what it is read for, such as a throttle or a list of allowed addresses."
+)
+_KEEP_WARM = "If this is frequent, lengthen its total time, or run warm_cache."
+_OUTDATES = "A visit writes to {name!r}. With TRACK, that outdates the pages that read it."
 _ONLY_THOSE = "Read only those that it needs."
 
 # fmt: off
@@ -199,8 +214,16 @@ REASONS: dict[str, Reason] = {
     "excluded": _before_render(
         "excluded", 'Its path is in STAMPEDE_PAGES["EXCLUDE_PATHS"].', _MEANT
     ),
+    "admin": _before_render("excluded", "It is a page of Django's admin.", _MEANT),
+    "method": _before_render("method", "The request is not a GET or a HEAD.", _MEANT),
     "authorization": _before_render(
         "authorization", "The request has an Authorization header.", _WITHOUT_IT
+    ),
+    "per-user-token": _before_render(
+        "authorization",
+        "It has per_user=True, which does nothing for a request with an Authorization header: only "
+        "the view checks a token, so a hit would accept one that has been revoked.",
+        "Cache the data inside the view, with cache.flexible() and the user's id in the key.",
     ),
     "bypass-header": _before_render(
         "bypass-header", "The request has one of BYPASS_HEADERS.", _WITHOUT_IT
@@ -221,7 +244,7 @@ REASONS: dict[str, Reason] = {
     "status": Reason(
         "status", "stops", lambda e: [f"HTTP {e.status}"] if e.status != 200 else [],
         "It answers with {name}, and only a 200 is stored.",
-        f"Check the URL. For a page behind a login, pass --user, or {_KEEP_OUT}.",
+        f"Check the URL. For a page behind a login, use explain_cache --user, or {_KEEP_OUT}.",
     ),
     "exempt": Reason(
         "exempt", "stops", lambda e: e.is_exempt,
@@ -307,12 +330,12 @@ REASONS: dict[str, Reason] = {
         "header", "stops", lambda e: EVERY in e.dependence.personal,
         "It reads all of the request's headers.",
         f"{_ONLY_THOSE} If they do not change the page, add '*' to "
-        'STAMPEDE_PAGES["IGNORE_HEADERS"].',
+        f'STAMPEDE_PAGES["IGNORE_HEADERS"]. {_SKIPS_CHECKS}',
         [("header", EVERY)], "read", is_logged=True,
     ),
     "client-address": Reason(
         "client-address", "stops", lambda e: [key for key in e.dependence.personal if key != EVERY],
-        "It reads {name!r}.", _if_unchanged("IGNORE_HEADERS"),
+        "It reads {name!r}.", f"{_if_unchanged('IGNORE_HEADERS')} {_SKIPS_CHECKS}",
         [("header", "{name}")], "read", is_logged=True,
     ),
     "outer-no-store": _outer_directive("no-store"),
@@ -431,9 +454,50 @@ REASONS: dict[str, Reason] = {
 
     # It costs hits in another way.
     "outdates": _before_render(
-        "tracking", "A visit writes to {name!r}. With TRACK, that outdates the pages that read it.",
-        'Where the change need not show, add {name!r} to TRACK["IGNORE"], or give the model a '
-        'TRACK["MAX_LAG"].', "note",
+        "tracking", _OUTDATES,
+        'If every edit of that model may show late, give it a TRACK["MAX_LAG"].', "note",
+    ),
+    "outdates-field": _before_render(
+        "tracking", _OUTDATES,
+        'If no page shows, sorts or filters by that field, add {name!r} to TRACK["IGNORE"]. Or '
+        'else give the model a TRACK["MAX_LAG"].', "note",
+    ),
+
+    # It depends on the moment, so only the statistics show it.
+    "uri-miss": _before_render(
+        "uri-miss", "The page was not stored yet, had expired, or was invalidated.", _KEEP_WARM
+    ),
+    "collapsed": _before_render(
+        "collapsed", "The page was missing, and the request waited for another's render.",
+        _KEEP_WARM,
+    ),
+    "stale": _before_render(
+        "stale", "The page was stale, and could not be refreshed in the background.",
+        "Lengthen its fresh time.",
+    ),
+    "overtaken": _before_render(
+        "not-stored", "It was invalidated while it rendered, Redis was away, or the page had just "
+        "given another visitor a redirect or an error.", "",
+    ),
+    "busy": _before_render("busy", "The wait for another request's render ended.", ""),
+    "failing": _before_render(
+        "failing", "The view had just failed three times, so the visitor got a 503.",
+        "The log has its error.",
+    ),
+    "overloaded": _before_render(
+        "overloaded", "No turn to render came up in time, so the visitor got a 503.",
+        "Warm the cache, or raise MAX_CONCURRENT_REBUILDS.",
+    ),
+    "ignored-params": _before_render(
+        "ignored-params", "No page was stored, and the URL has a parameter from IGNORE_PARAMS.",
+        _KEEP_WARM,
+    ),
+    "variants": _before_render(
+        "variants", "It reads an attribute of the request whose value seems never to repeat.",
+        'If that does not change the page, add it to STAMPEDE_PAGES["SHARED_ATTRIBUTES"].',
+    ),
+    "deleted-row": _before_render(
+        "deleted-row", "A row that one of its holes needs has been deleted.", ""
     ),
 }
 # fmt: on

@@ -27,9 +27,14 @@ _MOVE_READ: dict[PlaceKind, str] = {
     "processor": f"Make this context processor lazy {_LAZY}",
     "receiver": "Send this signal from a function that the view gives to on_each_visit():",
     "code": f"Make this lazy {_LAZY}",
+    # No edit is known to work for these.
+    "endless": "This tag takes in the rest of its template, so it cannot go into a hole:",
+    "installed": "An installed package does that here:",
 }
 # The same for what a render does, and a hit would not.
 _MOVE_WORK: dict[PlaceKind, str] = _MOVE_READ | {"processor": _EACH_VISIT, "code": _EACH_VISIT}
+# `never_cache` alone gives all of these, so only the first counts as a cause.
+FORBIDS_CACHING = "private", "no-store", "no-cache", "expired"
 _MOVES = {"read": _MOVE_READ, "work": _MOVE_WORK}
 
 
@@ -48,7 +53,8 @@ def causes_of_page(page: DryPage, trace: Trace) -> Iterator[Cause]:
     view = place_of_view(getattr(visit.request.resolver_match, "func", None))
     findings = findings_in(page.pending.judgement.evidence, "stops", "limits", "splits")
     places: dict[Finding, list[Place | None]] = {}
-    for finding in findings:
+    forbidding = [each for each in findings if each.reason.detail in FORBIDS_CACHING]
+    for finding in (each for each in findings if each not in forbidding[1:]):
         found = trace.places_of(*finding.events)
         if finding.reason is REASONS["session"]:  # loading the user reads the session
             of_user = set(map(str, trace.places_of(USER)))
@@ -97,7 +103,9 @@ def causes_of_writes(page: DryPage | None, trace: Trace) -> Iterator[Cause]:
                 for label in labels_to_ignore(write):
                     places.setdefault((write.table, label), []).append(query.place)
     for (table, label), found in places.items():
-        yield cause_of(Finding(REASONS["outdates"], label), found)._replace(if_read=table)
+        # A whole model may be content, whose edits IGNORE would hide for good.
+        reason = REASONS["outdates-field" if label.count(".") > 1 else "outdates"]
+        yield cause_of(Finding(reason, label), found)._replace(if_read=table)
 
 
 def tables_at_stake(page: DryPage, trace: Trace) -> set[str]:

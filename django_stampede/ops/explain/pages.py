@@ -11,6 +11,7 @@ from django.template import TemplateDoesNotExist, TemplateSyntaxError
 from django_stampede.conf.pages import session_cookie, site_settings
 from django_stampede.ops import sandbox
 from django_stampede.ops.explain.causes import (
+    FORBIDS_CACHING,
     cause_of,
     cause_of_fragment,
     causes_of_page,
@@ -131,9 +132,21 @@ def _explanation(
     elif page:
         causes = list(causes_of_page(page, run.trace))
     named = {each.detail for each in causes}
+    if not named.isdisjoint(FORBIDS_CACHING):
+        named.update(FORBIDS_CACHING)
+    patterns = [p.pattern for p in site_settings().exclude_paths if p.search(request.path)]
+    # Two of the details have more than one row in the table.
+    rows = {
+        "excluded": "excluded" if patterns else "admin",
+        "authorization": "per-user-token"
+        if page and page.visit.policy.per_user
+        else "authorization",
+    }
     before_render = [detail for detail in dict.fromkeys(details) if detail not in named]
     causes[:0] = [
-        cause_of(Finding(REASONS[detail]), [view] if detail in _OF_THE_VIEW else ())
+        cause_of(
+            Finding(REASONS[rows.get(detail, detail)]), [view] if detail in _OF_THE_VIEW else ()
+        )
         for detail in before_render
     ]
     causes += map(cause_of_fragment, run.trace.refused_fragments)
@@ -141,8 +154,7 @@ def _explanation(
 
     found = Explanation(url, status, details[0] if details else "", causes=causes)
     if "excluded" in details:
-        patterns = site_settings().exclude_paths
-        return found._replace(excluded_by=[p.pattern for p in patterns if p.search(request.path)])
+        return found._replace(excluded_by=patterns)
     if page is None:
         return found
     return found._replace(

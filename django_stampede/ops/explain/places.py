@@ -2,14 +2,16 @@
 
 import inspect
 import os
+import re
 import sys
 from functools import lru_cache
 from pathlib import Path
 from traceback import walk_tb
 from types import FrameType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from django.template import Node
+from django.template import Node, NodeList, TemplateDoesNotExist
+from django.template.base import Token
 from django.template.loader_tags import BlockNode, ExtendsNode
 from django.views import View
 
@@ -18,7 +20,8 @@ from django_stampede.hooks import private
 from django_stampede.hooks.stack import frames
 
 # "in-place" is in a template, inside a {% nocache %}. "receiver" is under a signal's send().
-PlaceKind = Literal["template", "in-place", "processor", "receiver", "code"]
+# "endless" is a tag that takes in the rest of its template. "installed" is another package's code.
+PlaceKind = Literal["template", "in-place", "endless", "processor", "receiver", "code", "installed"]
 
 # What stands further out on the stack only passed the request on.
 _ENDS = (
@@ -91,9 +94,13 @@ def current_place(*, prefers_own: bool = True) -> Place | None:
         kind = "in-place" if is_in_place else "template"
     candidates = nodes or code
     if not candidates:
-        return layers[-1]._replace(kind=kind) if layers else None
+        return layers[-1]._replace(kind="installed") if layers else None
     best = max(candidates, key=lambda each: each.is_own * 2 or each.is_in_view)
     place = (best if prefers_own else candidates[0]).place
+    if place.kind == "endless":
+        kind = "endless"
+    elif not (nodes or best.is_own):
+        kind = "installed"
     innermost = (code or nodes)[0].place
     return place._replace(kind=kind, via="" if innermost is place else str(innermost))
 
@@ -107,7 +114,8 @@ def place_of_view(view: object) -> Place | None:
         file, line = inspect.getfile(defined), inspect.getsourcelines(defined)[1]
     except (OSError, TypeError, ValueError):
         return None
-    return Place(_short_path(file), line, function=defined.__name__)
+    kind: PlaceKind = "code" if _is_own(file) else "installed"
+    return Place(_short_path(file), line, kind, function=defined.__name__)
 
 
 def place_of_error(error: BaseException) -> Place | None:
@@ -123,8 +131,23 @@ def _of_node(node: Node) -> _Candidate | None:
     origin, token = getattr(node, "origin", None), node.token
     if not (origin and token):
         return None
-    place = Place(str(origin.template_name or origin.name), token.lineno or 0, "template")
+    kind: PlaceKind = "endless" if _is_endless(node, token) else "template"
+    place = Place(str(origin.template_name or origin.name), token.lineno or 0, kind)
     return _Candidate(place, _is_own(origin.name))
+
+
+def _is_endless(node: Node, token: Token) -> bool:
+    """Whether it has contents but no end tag. Nothing can be put around such a tag."""
+    is_ours = type(node).__module__.startswith(("django.", "django_stampede."))
+    if is_ours or not any(isinstance(value, NodeList) for value in vars(node).values()):
+        return False
+    loader: Any = node.origin.loader
+    try:
+        source = loader.get_contents(node.origin) if loader else ""
+    except TemplateDoesNotExist:
+        return True
+    name = re.escape(token.contents.split()[0])
+    return not re.search(rf"{{%\s*(end_?|/){name}\b", source)
 
 
 def _of_frame(frame: FrameType, line: int) -> _Candidate:

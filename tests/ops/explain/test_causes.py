@@ -211,8 +211,8 @@ def test_decorators_and_their_options(site):
     site.route(plain, "bare/")
     site.cached(plain, per_user=True, vary_on=lambda request: 1)
     page = explain(url="/never/")
-    assert causes(page).keys() == {("no-store", "no-store"), ("private", "private")}
-    assert causes(page)["private", "private"][0].startswith("django/views/decorators/cache.py:")
+    assert causes(page).keys() == {("no-store", "no-store")}
+    assert causes(page)["no-store", "no-store"][0].startswith("django/views/decorators/cache.py:")
     assert [*causes(explain(url="/gated/"))] == [
         ("status", "HTTP 302, a redirect to /accounts/login/")
     ]

@@ -8,6 +8,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from django_stampede import cache_exempt, cache_flexible
 from django_stampede.contrib import opentelemetry
 from django_stampede.ops.stats.summary import Counts, summarize
+from django_stampede.testing import capture_refreshes
 from tests.support.internals import wait_for_refreshes
 from tests.support.site import status
 
@@ -98,3 +99,11 @@ def test_metrics_label_a_bypass_with_its_reason(site):
     assert [dict(point.attributes) for point in counter.data.data_points] == [
         {"kind": "bypass", "alias": "default", "reason": "authorization"}
     ]
+
+
+def test_a_member_who_finds_no_page_is_a_miss(site, cache, db):
+    site.page()
+    with capture_refreshes(execute=False):
+        site.visitor("ann").get()
+    counts = summarize().by_kind["pages"]
+    assert (counts.miss, counts.bypass) == (1, 0)
