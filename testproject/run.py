@@ -3,6 +3,7 @@
 import argparse
 import os
 import resource
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,13 @@ class Shop:
 
     env: dict
     port: int = 0
+
+    def command_line(self, *args):
+        """A management command for a shell in the repository, on this database and cache."""
+        settings = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
+        return " ".join(
+            [*settings, shlex.join([sys.executable, "-m", "testproject.manage", *args])]
+        )
 
     def manage(self, *args):
         command = [sys.executable, "-m", "testproject.manage", *args]

@@ -55,8 +55,13 @@ DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": os.environ.get("SHOP_DATABASE", Path(__file__).parent / "shop.sqlite3"),
-        "ATOMIC_REQUESTS": True,
-        "OPTIONS": {"init_command": "PRAGMA journal_mode=WAL", "timeout": 30},
+        # A transaction that has read cannot wait for another's write: SQLite fails it at once. So
+        # each takes the write lock as it begins, and views have none around them.
+        "OPTIONS": {
+            "init_command": "PRAGMA journal_mode=WAL",
+            "timeout": 30,
+            "transaction_mode": "IMMEDIATE",
+        },
     }
 }
 
@@ -74,7 +79,7 @@ CACHES["capped"] = {
     "STAMPEDE": {"MAX_CONCURRENT_REBUILDS": CAP},
 }
 
-STAMPEDE_PAGES = {"EXCLUDE_PATHS": [r"^/(admin|lab|static)/"]}
+STAMPEDE_PAGES = {"EXCLUDE_PATHS": [r"^/(lab|static)/"]}
 
 # Without DEBUG, Django would only mail a server error's traceback.
 LOGGING = {

@@ -4,7 +4,6 @@ import uuid
 from functools import wraps
 
 from django.core.exceptions import BadRequest
-from django.db.transaction import non_atomic_requests
 from django.http import HttpResponse, JsonResponse
 from django.shortcuts import render
 from django.views.decorators.csrf import ensure_csrf_cookie
@@ -28,7 +27,6 @@ def text(content, status=200):
 def endpoint(view):
     """A view for a program to call. It says what went wrong, which only a demo should."""
 
-    @non_atomic_requests  # or each hit would open a database connection
     @wraps(view)
     def answer(request, **kwargs):
         try:

@@ -69,6 +69,10 @@ class PageTests(EmptyCacheMixin, TestCase):
         assert "groups 60%" in text_of(page) and "auth_group 1" in text_of(page)
         assert "&lt;script&gt;alert(1)" in page.text and "<script>alert" not in page.text
         assert 'class="hit" x=' in page.text
+        assert "private Its response has Cache-Control: private. Remove that." in text_of(page)
+        assert "uri-miss The page was not stored yet" in text_of(page) and "{name" not in page.text
+        self.client.get("/operations/")
+        assert "admin:" not in self.client.get(PAGE).text and "operations:" not in page.text
         assert "Nothing was counted" in self.client.get(PAGE, {"kind": "fragments"}).text
         odd = self.client.get(PAGE, dict.fromkeys(["kind", "period", "cache"], "<odd>"))
         assert "groups 60%" in text_of(odd) and "<odd>" not in odd.text
@@ -92,6 +96,7 @@ class PageTests(EmptyCacheMixin, TestCase):
         user = self.log_in("purge_cache")
         page = self.client.post(PAGE, {"urls": " /groups/\r\n\r\n", "tags": "<b>"}, follow=True)
         assert "Purged the tag &#x27;&lt;b&gt;&#x27;" in page.text
+        assert "values and fragments in it stay" in page.text
         assert_cache_status(Client().get("/groups/"), "stored")
         assert cache.get("tagged") is None
         entry = LogEntry.objects.get(user=user)

@@ -50,6 +50,8 @@ def photograph(page, name):
 def test_reading_the_statistics_and_purging(page):
     page.get_by_role("link", name="Cache", exact=True).click()
     expect(page.locator("#views")).to_contain_text("<script>alert(1)</script>")
+    expect(page.locator("#views")).to_contain_text("Its response has Cache-Control: private.")
+    expect(page.locator("#views")).not_to_contain_text("admin:")
     expect(page.locator("#tables")).to_contain_text("auth_group")
     assert page.locator(".shares g").count() >= 40
     text_colours = set()
@@ -79,4 +81,10 @@ def test_reading_the_statistics_and_purging(page):
     page.get_by_label("URLs").fill("/groups/")
     page.get_by_role("button", name="Purge").click()
     expect(page.locator(".messagelist")).to_contain_text("Purged the URL '/groups/'")
+    assert "stored" in status()
+
+    page.get_by_label("URLs").fill("/gro*\n/gruops/")
+    page.get_by_role("button", name="Purge").click()
+    expect(page.locator(".messagelist .success")).to_contain_text("that match")
+    expect(page.locator(".messagelist .warning")).to_contain_text("no route of this site")
     assert "stored" in status()

@@ -19,7 +19,11 @@ def browsing(shop, locale="en"):
     expect.set_options(timeout=60_000)
     origin = f"127.0.0.1:{shop.port}"
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        # Playwright would switch off the cache from which a real Back button takes its pages.
+        as_usual = ["--disable-back-forward-cache"]
+        browser = playwright.chromium.launch(
+            executable_path=chromium, args=QUIET, ignore_default_args=as_usual
+        )
         context = browser.new_context(base_url=f"http://{origin}", locale=locale, viewport=WIDE)
         hosts, errors = set(), []
         context.on("request", lambda request: hosts.add(request.url.split("/")[2]))

@@ -51,6 +51,11 @@ def counts(card):
     return int(card.locator(".queries").inner_text()), *bars
 
 
+def milliseconds(text):
+    number, unit = text.split()
+    return float(number) * (1000 if unit == "s" else 1)
+
+
 def fire(page, strategy, count=30):
     press_fire(page, strategy, count)
     return counts(newest_card(page))
@@ -98,10 +103,10 @@ def test_cards_share_a_time_scale_and_one_query_shows_among_200_requests(page):
         assert newest_card(page).locator(bar).bounding_box()["height"] >= 4
     fire(page, "flexible", 200)
 
-    (span,) = {int(text.split()[0]) for text in page.locator(".span").all_inner_texts()}
+    (span,) = {milliseconds(text) for text in page.locator(".span").all_inner_texts()}
     for card in page.locator("section").all():
         widths = card.locator(".timeline div").evaluate_all("all => all.map(b => b.offsetWidth)")
-        slowest = int(card.locator(".slowest").inner_text().split()[0])
+        slowest = milliseconds(card.locator(".slowest").inner_text())
         lane = card.locator(".timeline").bounding_box()["width"]
         assert max(widths) == pytest.approx(lane * slowest / span, abs=3)
     check_layout(page, "lab-200")
@@ -160,3 +165,8 @@ def test_errors_show_in_the_servers_words(page, shop):
     page.context.set_offline(True)
     press_fire(page, "plain")
     expect(notice).to_contain_text("The server did not answer")
+
+
+def test_long_times_are_in_seconds(page):
+    shown = page.evaluate("[0.0421, 9.99, 139.411].map(timeText)")
+    assert shown == ["42 ms", "9990 ms", "139.4 s"]

@@ -91,7 +91,7 @@ def test_the_first_visitor_after_warming_the_sitemap_gets_a_hit(shop):
 
 
 def phrases(answer):
-    page = re.sub(r"<style>.*</style>", "", answer.text, flags=re.DOTALL)
+    page = re.sub(r"<(style|script)>.*?</\1>", "", answer.text, flags=re.DOTALL)
     return {html.unescape(text).strip() for text in re.split(r"<[^>]*>", page)} - {""}
 
 

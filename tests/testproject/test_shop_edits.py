@@ -1,9 +1,12 @@
 """An editor changes a price in the shop, in headless Chromium."""
 
+import subprocess
+
 import pytest
 from playwright.sync_api import expect
 
 from testproject.run import running_shop
+from testproject.servers import ROOT
 from tests.support.browser import browsing, check_layout, log_in
 from tests.support.callers import eventually
 
@@ -62,3 +65,45 @@ def test_the_demo_login_sees_the_statistics_and_the_purge_form(page):
     eventually(lambda: page.reload() and page.get_by_role("rowheader", name="product").count(), 60)
     check_layout(page, "shop-admin")
     assert missing == []
+
+
+# Posts the page's main form that many times at once, and gives the statuses.
+SUBMIT_TOGETHER = """(count) => {
+  const form = document.querySelector("main form");
+  const body = new FormData(form);
+  const post = () => fetch(form.action, { method: "POST", body, redirect: "manual" });
+  return Promise.all(Array.from({ length: count }, async () => (await post()).status));
+}"""
+REDIRECTED = 0  # fetch() hides a redirect's status
+
+
+def test_logins_and_saves_at_the_same_time(page):
+    page.goto("/accounts/login/")
+    page.locator("[name=username]").fill("demo")
+    page.locator("[name=password]").fill("demo")
+    assert page.evaluate(SUBMIT_TOGETHER, 4) == [REDIRECTED] * 4
+    page.goto("/products/9/edit/")
+    assert page.evaluate(SUBMIT_TOGETHER, 30) == [REDIRECTED] * 30
+
+
+def test_going_back_after_logging_out_does_not_show_the_member(page):
+    log_in(page)
+    page.goto("/products/7/")
+    page.get_by_role("button", name="Log out").click()
+    expect(page.get_by_role("link", name="Log in")).to_be_visible()
+    page.evaluate("history.back()")
+    expect(page.locator("h1")).to_have_text("Lamp 7")
+    expect(page.locator("nav")).to_contain_text("Log in", timeout=10_000)
+
+
+def test_the_language_switch_keeps_the_query(page):
+    page.goto("/products/7/edit/")
+    page.get_by_role("button", name="Deutsch").click()
+    expect(page.locator("h1")).to_have_text("Anmelden")
+    assert page.url.endswith("?next=/products/7/edit/")
+
+
+def test_the_command_that_the_lab_prints_works_beside_it(shop):
+    command = shop.command_line("explain_cache", "/products/7/")
+    done = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert done.stdout.startswith("shared"), done.stderr

@@ -22,6 +22,10 @@ PURGE = "django_stampede.purge_cache"
 # Messages may have to fit in a cookie, and the log's `object_repr` holds 200 characters.
 MAX_MESSAGES = 5
 LONGEST_MESSAGE = 200
+PARTS_STAY = (
+    "When a page is purged, the cached values and fragments in it stay. If it still shows "
+    "something old, purge their key or tag, or all pages and fragments."
+)
 
 if TYPE_CHECKING:
     from django.contrib.auth.models import PermissionsMixin
@@ -87,6 +91,8 @@ class CacheAdmin(ModelAdmin):
         except purge.PurgeFailed as error:
             form.add_error(None, str(error))
         self._report(request, done)
+        if done and form.cleaned_data["urls"]:
+            self.message_user(request, PARTS_STAY, messages.INFO)
         return not form.errors
 
     def _report(self, request: HttpRequest, done: list[purge.PurgeResult]) -> None:

@@ -18,6 +18,7 @@ from django_stampede.ops.stats.summary import (
     counting_aliases,
     summarize,
 )
+from django_stampede.visitor.reasons import REASONS, Finding
 
 
 class ChartScale(NamedTuple):
@@ -36,6 +37,13 @@ PERIODS = {
 RESULTS = "hit", "stale", "miss", "bypass"
 GAP = 0.15  # between two bars, as a share of a bar's width
 EVERYTHING = "everything"
+_KNOWN_NAMES = {
+    "private": "private",
+    "no-store": "no-store",
+    "no-cache": "no-cache",
+    "status": "another status",
+    "write": "the database",
+}
 
 
 class Link(NamedTuple):
@@ -80,6 +88,14 @@ class Chart(NamedTuple):
     busiest: int
 
 
+class ExplainedReason(NamedTuple):
+    """One reason for a view's misses."""
+
+    detail: str
+    number: int
+    causes: list[tuple[str, str]]  # each that gives this detail, with its remedy
+
+
 def statistics_context(query: Mapping[str, object]) -> dict[str, object]:
     """The template's context. A choice that is missing or unknown falls back to the first."""
     offered = {
@@ -108,9 +124,24 @@ def statistics_context(query: Mapping[str, object]) -> dict[str, object]:
     return {
         "links": links,
         "summary": summary,
+        "views": [(view, _explained(view.reasons)) for view in summary.views],
         "time_saved": _duration(summary.seconds_saved),
         "chart": _chart(timeline, scale.bars_per_label),
     }
+
+
+def _explained(counts: Mapping[str, int]) -> list[ExplainedReason]:
+    return [ExplainedReason(detail, n, _causes_of(detail)) for detail, n in counts.items()]
+
+
+def _causes_of(detail: str) -> list[tuple[str, str]]:
+    """The statistics keep only the `detail`, so they cannot name the cookie or the header."""
+    name = _KNOWN_NAMES.get(detail, "…")
+    findings = (Finding(reason, name) for reason in REASONS.values() if reason.detail == detail)
+    return [
+        (each.fill_in(each.reason.message), each.fill_in(each.reason.general_remedy))
+        for each in findings
+    ]
 
 
 def _duration(seconds: float) -> str:

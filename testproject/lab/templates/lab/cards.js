@@ -9,7 +9,8 @@ const LABELS = {
 const KEPT = 6;
 const FEW = 10;
 const cards = document.querySelector("main");
-const milliseconds = (seconds) => `${Math.round(seconds * 1000)} ms`;
+const timeText = (seconds) =>
+  seconds < 10 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`;
 const duration = (row) => row.end - row.start;
 
 function append(parent, tag, className, text = "") {
@@ -33,7 +34,7 @@ function drawBars(lane, rows, zero) {
   for (const row of [...rows].sort((a, b) => a.start - b.start)) {
     const bar = append(lane, "div", row.outcome);
     bar.classList.toggle("rare", counts.get(row.outcome) <= FEW);
-    bar.title = `${LABELS[row.outcome] ?? row.outcome}, ${milliseconds(duration(row))}`;
+    bar.title = `${LABELS[row.outcome] ?? row.outcome}, ${timeText(duration(row))}`;
     bar.style.setProperty("--start", row.start - zero);
     bar.style.setProperty("--duration", duration(row));
   }
@@ -46,8 +47,8 @@ function rescale() {
   const span = Math.ceil(longest / step) * step;
   cards.style.setProperty("--span", span);
   for (const card of cards.children) {
-    card.querySelector(".half").textContent = milliseconds(span / 2);
-    card.querySelector(".span").textContent = milliseconds(span);
+    card.querySelector(".half").textContent = timeText(span / 2);
+    card.querySelector(".span").textContent = timeText(span);
   }
 }
 
@@ -61,8 +62,8 @@ function addCard(strategy, { before, requests, queries, note }) {
   const times = requests.filter((row) => !row.error).map(duration).sort((a, b) => a - b);
   part("h2").textContent = `${strategy}, on a ${before} key`;
   part(".queries").textContent = queries.length;
-  part(".median").textContent = times.length ? milliseconds(median(times)) : "none";
-  part(".slowest").textContent = times.length ? milliseconds(times.at(-1)) : "none";
+  part(".median").textContent = times.length ? timeText(median(times)) : "none";
+  part(".slowest").textContent = times.length ? timeText(times.at(-1)) : "none";
 
   const zero = Math.min(...requests.map((row) => row.start));
   card.dataset.seconds = Math.max(...[...requests, ...queries].map((row) => row.end)) - zero;
