@@ -10,6 +10,7 @@ from django.template.backends.django import DjangoTemplates
 from django.utils.autoreload import BaseReloader, autoreload_started, file_changed
 
 from django_stampede import hooks
+from django_stampede.backends.base import update_trackers
 from django_stampede.checks import check_caches, check_pages
 from django_stampede.conf.pages import site_settings
 from django_stampede.conf.release import forget_release
@@ -25,6 +26,7 @@ class StampedeConfig(AppConfig):
         checks.register(check_pages, checks.Tags.caches)
         checks.register(check_tracking, checks.Tags.caches)
         hooks.install()
+        update_trackers()  # for a cache that was used while the apps were being imported
         request_started.connect(_find_release)
         autoreload_started.connect(_watch_templates)
 

@@ -17,8 +17,7 @@ from django_stampede.backends.aliases import StampedeBackend
 from django_stampede.cache import HERD_CLIENT_PROBLEM
 from django_stampede.cluster import ClusterClient
 from django_stampede.conf.pages import SiteSettings
-
-MIDDLEWARE = "django_stampede.middleware.FlexibleCacheMiddleware"
+from django_stampede.conf.tracking import MIDDLEWARE
 
 
 def is_subclass(path: object, base: type) -> bool:

@@ -14,7 +14,7 @@ from django.http import HttpRequest, HttpResponseBase
 
 from django_stampede import conf
 from django_stampede.conf.lifetimes import Seconds, Ttl, parse_lifetime
-from django_stampede.core.options import UNSET, JitterArg, Unset, parse_max_lag
+from django_stampede.core.options import UNSET, JitterArg, TrackArg, Unset, parse_max_lag
 from django_stampede.core.tags import Tags, parse_tags
 from django_stampede.hooks import private
 from django_stampede.keying import Unkeyable, dotted_name, spell
@@ -42,7 +42,7 @@ def cache_flexible(
     vary_on: Callable[..., object] | Iterable[object] | None = None,
     per_user: bool = False,
     browser_ttl: Seconds = 0,
-    track: bool = True,
+    track: TrackArg = UNSET,
     max_lag: Seconds | None = None,
 ) -> Callable[[View], View]:
     """Cache a view's page: fresh for `fresh` seconds, then served stale until `total`."""

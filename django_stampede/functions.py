@@ -28,6 +28,7 @@ from django_stampede.core.options import (
     JitterArg,
     Options,
     RefreshArg,
+    TrackArg,
     WaitArg,
     make_options,
 )
@@ -247,7 +248,7 @@ def memoize(
     error_ttl: Seconds = 0,
     refresh: RefreshArg = UNSET,
     patience: Seconds = 0,
-    track: bool = True,
+    track: TrackArg = UNSET,
     max_lag: Seconds | None = None,
 ) -> Callable[[Callable[P, R]], Memoized[P, R]]:
     """Cache a function's results: as `remember` for one `ttl`, as `flexible` for a pair."""

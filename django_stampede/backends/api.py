@@ -20,7 +20,7 @@ from django_stampede.conf.lifetimes import Seconds, Ttl, TtlOrWindows, Windows
 from django_stampede.core.entry import EntryInfo
 from django_stampede.core.fetch import fetch_batch, fetch_value
 from django_stampede.core.handle import Handle
-from django_stampede.core.options import UNSET, JitterArg, RefreshArg, WaitArg
+from django_stampede.core.options import UNSET, JitterArg, RefreshArg, TrackArg, WaitArg
 from django_stampede.core.store import Condition
 from django_stampede.core.tags import Tags, parse_tags
 from django_stampede.runtime.executors import drive, is_async
@@ -106,7 +106,7 @@ class StampedeBackend(Backend):
         wait: WaitArg = UNSET,
         fallback: object = UNSET,
         error_ttl: Seconds = 0,
-        track: bool = True,
+        track: TrackArg = UNSET,
         max_lag: Seconds | None = None,
     ) -> T:
         """The cached value. On a miss one caller runs the callback, and the rest wait for it."""
@@ -132,7 +132,7 @@ class StampedeBackend(Backend):
         wait: WaitArg = UNSET,
         fallback: object = UNSET,
         error_ttl: Seconds = 0,
-        track: bool = True,
+        track: TrackArg = UNSET,
         max_lag: Seconds | None = None,
     ) -> Any:
         check_callable(callback)
@@ -157,7 +157,7 @@ class StampedeBackend(Backend):
         error_ttl: Seconds = 0,
         refresh: RefreshArg = UNSET,
         patience: Seconds = 0,
-        track: bool = True,
+        track: TrackArg = UNSET,
         max_lag: Seconds | None = None,
     ) -> T:
         """Like `remember`, with `ttl=(fresh, total)`.
@@ -188,7 +188,7 @@ class StampedeBackend(Backend):
         error_ttl: Seconds = 0,
         refresh: RefreshArg = UNSET,
         patience: Seconds = 0,
-        track: bool = True,
+        track: TrackArg = UNSET,
         max_lag: Seconds | None = None,
     ) -> Any:
         check_callable(callback)
@@ -209,7 +209,7 @@ class StampedeBackend(Backend):
         jitter: JitterArg = UNSET,
         tags: Tags = (),
         wait: WaitArg = UNSET,
-        track: bool = True,
+        track: TrackArg = UNSET,
         max_lag: Seconds | None = None,
     ) -> dict[K, T]:
         """Many values in one read. The callback gets the missing keys that nobody else builds."""
@@ -228,7 +228,7 @@ class StampedeBackend(Backend):
         jitter: JitterArg = UNSET,
         tags: Tags = (),
         wait: WaitArg = UNSET,
-        track: bool = True,
+        track: TrackArg = UNSET,
         max_lag: Seconds | None = None,
     ) -> dict[K, T]:
         check_callable(callback)
@@ -277,7 +277,7 @@ class StampedeBackend(Backend):
         jitter: JitterArg = UNSET,
         tags: Tags = (),
         wait: WaitArg = UNSET,
-        track: bool = True,
+        track: TrackArg = UNSET,
         max_lag: Seconds | None = None,
     ) -> T:
         """Rebuild now and return the new value. Readers keep the old one until the swap."""
@@ -298,7 +298,7 @@ class StampedeBackend(Backend):
         jitter: JitterArg = UNSET,
         tags: Tags = (),
         wait: WaitArg = UNSET,
-        track: bool = True,
+        track: TrackArg = UNSET,
         max_lag: Seconds | None = None,
     ) -> Any:
         check_callable(callback)

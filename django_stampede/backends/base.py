@@ -18,6 +18,7 @@ from django.core.cache.backends.base import BaseCache, default_key_func
 from django.core.signals import setting_changed
 
 from django_stampede import conf
+from django_stampede.conf.tracking import is_tracked, tracked_aliases
 from django_stampede.core.handle import Handle, Runtime, Storage, Stores
 from django_stampede.runtime.executors import AWAITING, BLOCKING
 from django_stampede.signals import Emitter
@@ -159,11 +160,24 @@ def _discard(identity: tuple[int, str]) -> None:
         runtime.disconnect()
 
 
-def _start_afresh(*, setting: str, **kwargs: object) -> None:
-    """Discard the runtimes when a test overrides CACHES."""
+def update_trackers() -> None:
+    """Work out again which caches are tracked, for the runtimes that exist already."""
+    tracked_aliases.cache_clear()
+    for runtime in _own_runtimes().values():
+        if runtime.tracker is None:
+            runtime.tracker = tracker_for(runtime)
+        elif runtime.settings.track is None and not is_tracked(runtime.emit.alias):
+            runtime.tracker.shut_down()
+            runtime.tracker = None
+
+
+def _follow_settings(*, setting: str, **kwargs: object) -> None:
+    """For tests that override settings."""
     if setting == "CACHES":
         for identity in _own_runtimes():
             _discard(identity)
+    if setting in ("CACHES", "MIDDLEWARE", "STAMPEDE_PAGES"):
+        update_trackers()
 
 
-setting_changed.connect(_start_afresh)
+setting_changed.connect(_follow_settings)

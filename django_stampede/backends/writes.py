@@ -54,6 +54,8 @@ async def overwrite(
     make_loader: Callable[[str, str, Options, Callback], ValueLoader] = ValueLoader,
 ) -> Any:
     """`refresh()`: run the callback even if the entry is fresh, and return the new value."""
+    if options.tracked and handle.runtime.tracker is None:
+        raise handle.runtime.cannot_track()
     key = await handle.key(name, version)
     options = options._replace(force=True)
     if handle.runtime.backlog:

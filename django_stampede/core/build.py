@@ -105,7 +105,7 @@ class Build:
         self._on_done: OnDone = _no_followers
 
         self._capture = Capture("build", self)
-        self._capture.passes_on_tables = loader.options.tracked or not self.runtime.tracker
+        self._capture.passes_on_tables = not (loader.options.opts_out and self.runtime.tracker)
         self._snapshot = Snapshot()
         self._ledger: LedgerAtStart | None = None
         self._tables_read: TablesRead | None = None

@@ -205,6 +205,10 @@ def running_builds() -> list[RunningBuild]:
     return [c.build for c in open_captures.get() if c.build and c.build.is_running]
 
 
+def is_in_request() -> bool:
+    return any(capture.kind == "request" for capture in open_captures.get())
+
+
 def within_request(captures: Sequence[Capture]) -> Sequence[Capture]:
     """The end of a stack, from its last request on."""
     for index in reversed(range(len(captures))):

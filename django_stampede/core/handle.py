@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from django_stampede.conf import Settings
+from django_stampede.conf import InvalidSettings, Settings
 from django_stampede.core.codec import Codec
 from django_stampede.core.counts import Counter
 from django_stampede.core.flights import Flights
@@ -60,7 +60,7 @@ class Runtime:
         self.codec, self.wakeups, self.stores, self.disconnect = storage
         self.fallback = Stores(fallback, fallback)  # for as long as the server is away
         self.backlog = backlog  # with ON_OUTAGE "memory"
-        self.tracker: Tracker | None = None  # with TRACK
+        self.tracker: Tracker | None = None  # where writes are reported to this cache
         self.counter = Counter(self.stores.blocking) if settings.stats else None
         self.flights = Flights(settings.max_rebuild, self.wakeups)
         self.renewer = Renewer()
@@ -73,6 +73,14 @@ class Runtime:
         self.unnamed_tags: BoundedDict[tuple[str, ...]] = BoundedDict()
         # Until when this process leaves a key's lease to the others that waited for it.
         self.yields_until: BoundedDict[float] = BoundedDict()
+
+    def cannot_track(self) -> Exception:
+        """The error for a call with track=True, if this cache has no tracker."""
+        problem = (
+            "track=True needs a cache that is told of database writes. "
+            'Add "TRACK": {} here, or leave track out.'
+        )
+        return InvalidSettings(f'CACHES["{self.emit.alias}"]["STAMPEDE"]', [problem])
 
     def shut_down(self) -> None:
         self.scheduler.finish(EXIT_GRACE)

@@ -49,6 +49,8 @@ Found = Fresh | Stale | Missing
 async def lookup(
     handle: Handle, key: str, name: str, options: Options, source: Source = "local"
 ) -> Found:
+    if options.tracked and handle.runtime.tracker is None:
+        raise handle.runtime.cannot_track()
     began = clock() if cache_event.receivers else 0.0
     try:
         if options.on_outage is not TRY_ANYWAY:  # Handle.check, inlined for the hit
@@ -62,6 +64,8 @@ async def lookup(
 async def lookup_many(
     handle: Handle, names: Mapping[str, str], options: Options
 ) -> dict[str, Found]:
+    if options.tracked and handle.runtime.tracker is None:
+        raise handle.runtime.cannot_track()
     began = clock() if cache_event.receivers else 0.0
     keys = list(names)
     try:

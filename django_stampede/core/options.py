@@ -25,6 +25,7 @@ class Unset(Enum):
 UNSET: Final = Unset.UNSET
 JitterArg = Seconds | str | Unset | None
 WaitArg = Seconds | Unset | None
+TrackArg = bool | Unset
 RefreshArg = Literal["background", "inline"] | Unset
 # "either" is remember for a plain ttl and flexible for a pair. "write" always replaces.
 Style = Literal["remember", "flexible", "either", "write"]
@@ -56,7 +57,8 @@ class Options(NamedTuple):
     stale_flags: int  # those that make an entry stale in its eyes
     on_outage: OnOutage
     obey: Obey
-    tracked: bool = False  # the cache has TRACK, and the call has not opted out
+    tracked: bool = False  # the call has track=True, or the cache has TRACK and it does not say
+    opts_out: bool = False  # the call has track=False
     max_lag: float | None = None
     force: bool = False  # only its own run will do
     queues_last: bool = False  # for a permit: no visitor is waiting for it
@@ -72,9 +74,9 @@ class Options(NamedTuple):
 
 
 def parse_max_lag(track: object, max_lag: object) -> float | None:
-    if type(track) is not bool:
+    if type(track) is not bool and track is not UNSET:
         raise TypeError(f"track must be True or False, not {track!r}.")
-    if max_lag is not None and not track:
+    if max_lag is not None and track is False:
         raise ValueError("max_lag is for tracked entries, so it cannot go with track=False.")
     return None if max_lag is None else conf.duration(max_lag, "max_lag")
 
@@ -89,7 +91,7 @@ def make_options(
     error_ttl: object = 0,
     refresh: object = UNSET,
     patience: object = 0,
-    track: object = True,
+    track: object = UNSET,
     max_lag: object = None,
 ) -> Options:
     # Hits check their arguments too, so the usual, hashable ones are checked only once.
@@ -153,7 +155,8 @@ def _options(
         stale_flags=MARKED_STALE if style == "remember" else MARKED_STALE | UNTIMED,
         on_outage=on_outage if reads else OnOutage.TRY_ANYWAY,
         obey="error_ttl" if reads else "nothing",
-        tracked=bool(track) and settings.track is not None,
+        tracked=settings.track is not None if track is UNSET else track is True,
+        opts_out=track is False,
         max_lag=parse_max_lag(track, max_lag),
     )
 

@@ -121,7 +121,7 @@ def fragment_options(
     if given.get("tags"):
         tags += parse_tags(given["tags"])
     jitter = given.get("jitter", UNSET)
-    track = given.get("track", True)
+    track = given.get("track", UNSET)
     max_lag = from_text(given.get("max_lag"))
     return flexible_options(
         handle.runtime.settings, windows, jitter, tags, track, max_lag, "inline"

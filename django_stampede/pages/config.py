@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from django_stampede.conf.lifetimes import Ttl
 from django_stampede.conf.pages import TRACKING_PARAMS
-from django_stampede.core.options import UNSET, JitterArg
+from django_stampede.core.options import UNSET, JitterArg, TrackArg
 from django_stampede.core.tags import Tags
 
 __all__ = ["TRACKING_PARAMS", "PagePolicy"]  # sites import the first from here
@@ -25,5 +25,5 @@ class PagePolicy:
     vary_on: Callable[..., object] | Iterable[object] | None = None
     per_user: bool = False
     browser_ttl: int = 0
-    track: bool = True
+    track: TrackArg = UNSET
     max_lag: float | None = None

@@ -156,8 +156,10 @@ async def prepare(
     replay: Replay | None = vars(request).get(REPLAY)
     warming = replay if replay and not replay.target else None
     jitter = warming_jitter(warming.jitter, policy.jitter) if warming else policy.jitter
+    # Nobody chose a lifetime for the middleware's pages, so they are tracked wherever they can be.
+    track = policy.track if policy.view else handle.runtime.tracker is not None
     options = flexible_options(
-        handle.runtime.settings, policy.ttl, jitter, tags, policy.track, policy.max_lag
+        handle.runtime.settings, policy.ttl, jitter, tags, track, policy.max_lag
     )
     if warming:
         options = options._replace(

@@ -1,15 +1,56 @@
-"""A set of things that a server has yet to be told, and the thread that keeps trying."""
+"""For a server that may be away: what it has yet to be told, and whether it is there at all."""
 
 import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
-from django_stampede.runtime.primitives import Event, start_thread
+from django_stampede.runtime.primitives import Event, clock, start_thread
 
 T = TypeVar("T")
+# How long a process waits for a server that it has never heard from: once, and again as it exits.
+FIRST_ANSWER = 0.5
+
+
+class FirstContact:
+    """Makes the first call to a server on a thread, so that nobody sits through its timeouts.
+
+    Once that call is over, either the server has answered or its breaker is open. Further calls
+    are then quick in both cases.
+    """
+
+    def __init__(self, call: Callable[[], object]) -> None:
+        self._call = call
+        self._over = Event()
+        self._deadline: float | None = None
+        self._lock = threading.Lock()
+
+    def skip(self) -> None:
+        self._over.set()
+
+    def is_over(self) -> bool:
+        """Start the call if need be, and wait for it until FIRST_ANSWER after its start."""
+        if self._over.is_set:
+            return True
+        with self._lock:
+            if self._deadline is None:
+                self._deadline = clock() + FIRST_ANSWER
+                try:
+                    start_thread("first-contact", self._run)
+                except RuntimeError:  # no thread can start at exit
+                    self.skip()
+        return self._over.block(max(0.0, self._deadline - clock()))
+
+    def is_hung(self) -> bool:
+        """Whether the call was started, and is not over after one more wait."""
+        return self._deadline is not None and not self._over.block(FIRST_ANSWER)
+
+    def _run(self) -> None:
+        with suppress(Exception):
+            self._call()
+        self._over.set()
 
 
 class RetrySet(ABC, Generic[T]):

@@ -36,10 +36,12 @@ class UnsentTables(RetrySet[str]):
         """Give the tables to report, and drop them unless the block raises."""
         return self._sending(self.tables)
 
-    def close(self) -> None:
-        """End the thread, and make one last attempt."""
+    def close(self, *, last_attempt: bool = True) -> None:
+        """End the thread, and make one last attempt unless that would hang."""
         super().close()
         try:
+            if self.tables and not last_attempt:
+                raise TimeoutError("Redis never answered.")
             self._attempt()
         except Exception as error:
             names = ", ".join(sorted(self.tables))

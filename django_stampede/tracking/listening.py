@@ -1,5 +1,6 @@
 """Where tracking hears from Django: statements, transactions, responses and changed models."""
 
+import logging
 from collections.abc import AsyncIterator, Iterator
 
 from django.apps import apps
@@ -12,25 +13,27 @@ from django.db.models import Model
 from django.db.models.signals import class_prepared
 from django.http import FileResponse, StreamingHttpResponse
 
+from django_stampede.conf.tracking import tracked_aliases
 from django_stampede.core.capture import Capture, capturing, open_captures, within_request
 from django_stampede.core.database import Write
 from django_stampede.hooks import events
 from django_stampede.hooks.stack import calling_line
+from django_stampede.runtime.primitives import BoundedDict
 from django_stampede.tracking.observer import Observer, statements_in
-from django_stampede.tracking.policy import tracked_aliases
 from django_stampede.tracking.schema import current_schema
 from django_stampede.tracking.statements import Statement, forget_statements
 from django_stampede.tracking.tracker import TableTracker
 
+logger = logging.getLogger("django_stampede")
 _OBSERVER = "stampede_observer"
+_reported_as_broken: BoundedDict[bool] = BoundedDict()
 
 
 def report(writes: frozenset[Write]) -> None:
-    """Tell every cache with `TRACK` of writes that have been committed."""
+    """Tell every tracked cache of writes that have been committed."""
     if not (writes and tracked_aliases()):
         return
-    backends = [caches[alias] for alias in tracked_aliases()]
-    trackers = [each.handle().runtime.tracker for each in backends if hasattr(each, "handle")]
+    trackers = [_tracker_of(alias) for alias in tracked_aliases()]
     # Race: this writer has told cache A, but not yet cache B. A reader rebuilds a page in A from an
     # old fragment that is still a hit in B. So after the last cache, the others are told again.
     # Test: test_an_entry_built_between_two_caches_reports_is_outdated
@@ -38,6 +41,18 @@ def report(writes: frozenset[Write]) -> None:
     for tracker in (*trackers, *second_round):
         if isinstance(tracker, TableTracker):
             tracker.report(writes)
+
+
+def _tracker_of(alias: str) -> object:
+    """None for a cache with another backend, or with wrong settings, which must fail no save."""
+    try:
+        backend = caches[alias]
+        return backend.handle().runtime.tracker if hasattr(backend, "handle") else None
+    except Exception as error:
+        if not _reported_as_broken.get(alias):
+            _reported_as_broken.put(alias, True)
+            logger.error("The cache %r cannot be told of database writes: %r", alias, error)
+        return None
 
 
 def observer_of(connection: BaseDatabaseWrapper) -> Observer:
@@ -119,7 +134,6 @@ async def _achunks(body: AsyncIterator[bytes], capture: Capture) -> AsyncIterato
 
 def _on_setting_changed(*, setting: str, **kwargs: object) -> None:
     if setting in ("CACHES", "INSTALLED_APPS"):
-        tracked_aliases.cache_clear()
         _forget_schema()
 
 

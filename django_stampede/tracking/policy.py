@@ -1,8 +1,7 @@
-"""The `TRACK` setting: which caches have it, and its labels as tables and columns."""
+"""The `TRACK` setting: its labels as tables and columns."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from django.apps import apps
@@ -11,6 +10,7 @@ from django.core.checks import CheckMessage, Error
 from django.db.models import Field, Model
 
 from django_stampede import conf
+from django_stampede.conf.tracking import tracked_aliases
 from django_stampede.core.database import Write
 from django_stampede.tracking.schema import (
     EVERYTHING,
@@ -19,17 +19,6 @@ from django_stampede.tracking.schema import (
     plain_name,
     table_of,
 )
-
-
-@cache
-def tracked_aliases() -> tuple[str, ...]:
-    """The caches that are told of writes."""
-    stampede = {alias: given.get("STAMPEDE") for alias, given in settings.CACHES.items()}
-    return tuple(
-        alias
-        for alias, given in stampede.items()
-        if isinstance(given, Mapping) and given.get("TRACK") not in (None, False)
-    )
 
 
 class _Target(NamedTuple):
@@ -120,8 +109,8 @@ def _wrong_labels(alias: str) -> Iterator[str]:
     name = f'CACHES["{alias}"]["STAMPEDE"]["TRACK"]'
     try:
         given = conf.load(conf.TrackSettings, settings.CACHES[alias]["STAMPEDE"]["TRACK"], name)
-    except conf.InvalidSettings:
-        return  # E001 has them
+    except (conf.InvalidSettings, KeyError, TypeError):
+        return  # E001 has them, or the cache is tracked by default and has no labels
     yield from (f"{name}: {problem}" for problem in TrackPolicy(given).problems)
 
 

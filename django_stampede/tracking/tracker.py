@@ -1,5 +1,6 @@
 """One cache's side of tracking: it reports writes to the ledger, and judges entries by it."""
 
+import logging
 import math
 import time
 from collections.abc import Collection, Sequence
@@ -9,13 +10,15 @@ from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 
 from django_stampede import conf
-from django_stampede.core.capture import current_capture
+from django_stampede.conf.tracking import is_tracked
+from django_stampede.core.capture import current_capture, is_in_request
 from django_stampede.core.database import Age, Part, Write
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.ledger import LedgerStore, Position
 from django_stampede.core.tables_read import TablesRead
 from django_stampede.runtime.executors import drive
+from django_stampede.runtime.retrying import FirstContact
 from django_stampede.tracking.backlog import UnsentTables
 from django_stampede.tracking.mirror import LedgerSnapshot, Mirror, Reading
 from django_stampede.tracking.policy import TrackPolicy
@@ -23,16 +26,27 @@ from django_stampede.tracking.recording import TrackedBuild
 from django_stampede.tracking.schema import EVERYTHING
 from django_stampede.tracking.transactions import pending_writes, writing
 
+logger = logging.getLogger("django_stampede")
+
 
 def tracker_for(runtime: Runtime) -> "TableTracker | None":
     given = runtime.settings.track
-    if given is None:
+    if given is None and not is_tracked(runtime.emit.alias):
         return None
     if apps.apps_ready and not apps.is_installed("django_stampede"):
-        raise ImproperlyConfigured(
-            'TRACK needs "django_stampede" in INSTALLED_APPS, or no write would be seen.'
+        if given is not None:
+            raise ImproperlyConfigured(
+                'TRACK needs "django_stampede" in INSTALLED_APPS, or no write would be seen.'
+            )
+        logger.warning(
+            'Add "django_stampede" to INSTALLED_APPS. Without it, the writes of management '
+            "commands and task workers do not end cached pages."
         )
-    return TableTracker(given, runtime.stores.blocking, runtime.fallback.blocking)
+    stores = runtime.stores.blocking, runtime.fallback.blocking
+    tracker = TableTracker(given or conf.TrackSettings(), *stores)
+    if runtime.stores.blocking.last_change is None:  # it is in memory, and always answers
+        tracker.first_contact.skip()
+    return tracker
 
 
 class TableTracker:
@@ -51,6 +65,7 @@ class TableTracker:
         self._fallback = fallback
         self._fallback_mirror = Mirror()
         self._backlog = UnsentTables(lambda: drive(self._sync(store)))
+        self.first_contact = FirstContact(lambda: drive(self._sync(store)))
 
     @cached_property
     def policy(self) -> TrackPolicy:
@@ -65,6 +80,10 @@ class TableTracker:
             return
         drive(self._fallback.sync_ledger(self._fallback_mirror.snapshot.position, tables, ()))
         try:
+            # `migrate`, `loaddata` and tests must not stall where no Redis is running.
+            has_answered = self._mirror.snapshot.position.epoch
+            if not (has_answered or is_in_request() or self.first_contact.is_over()):
+                raise TimeoutError("Redis has not answered yet.")
             drive(self._sync(self._store, written=tables))
         except BaseException as error:
             self._backlog.add(tables, error)
@@ -75,7 +94,7 @@ class TableTracker:
         await self._sync(store)
 
     def shut_down(self) -> None:
-        self._backlog.close()
+        self._backlog.close(last_attempt=not self.first_contact.is_hung())
 
     async def _sync(
         self, store: LedgerStore, written: Collection[str] = (), watch: Collection[str] = ()

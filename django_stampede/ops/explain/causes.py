@@ -111,7 +111,7 @@ def causes_of_writes(page: DryPage | None, trace: Trace) -> Iterator[Cause]:
 def tables_at_stake(page: DryPage, trace: Trace) -> set[str]:
     """With TRACK, a write to one outdates the page, or a fragment in its holes, at once."""
     policy = page.visit.policy
-    tables = set(page.tables) if policy.track and not policy.max_lag else set()
+    tables = set(page.tables) if policy.track is not False and not policy.max_lag else set()
     read_so_far: set[str] = set()
     for query in (query for _, queries in page.blocks for query in queries):
         read_so_far |= query.reads

@@ -63,7 +63,7 @@ def key_tasks(warmer: Warmer, run: WarmRun) -> Iterator[Task | WarmResult]:
         handle = backend.handle()
         handle = handle.on(WorkerExecutor(None, handle.runtime.settings.max_rebuild))
         tracker = handle.runtime.tracker
-        if tracker and warmer.track and not run.dry_run:
+        if tracker and warmer.track is not False and not run.dry_run:
             drive(tracker.start_ledger(handle.store))
         for item, listed in _items(warmer):
             if isinstance(item, tuple | list) and len(item) == 2 and callable(item[1]):

@@ -12,7 +12,7 @@ from django.utils.module_loading import autodiscover_modules
 
 from django_stampede import conf
 from django_stampede.conf.lifetimes import Seconds, TtlOrWindows
-from django_stampede.core.options import UNSET, JitterArg, make_options, parse_max_lag
+from django_stampede.core.options import UNSET, JitterArg, TrackArg, make_options, parse_max_lag
 from django_stampede.core.tags import Tags, parse_tags
 from django_stampede.keying import dotted_name
 
@@ -30,7 +30,7 @@ class Warmer:
     cache: str
     jitter: JitterArg
     tags: tuple[str, ...] | Callable[[Any], Tags]
-    track: bool
+    track: TrackArg
     max_lag: float | None
 
     def items(self) -> Iterator[Any]:
@@ -70,7 +70,7 @@ def warmer(
     cache: str = DEFAULT_CACHE_ALIAS,
     jitter: JitterArg = UNSET,
     tags: Tags | Callable[[Any], Tags] = (),
-    track: bool = True,
+    track: TrackArg = UNSET,
     max_lag: Seconds | None = None,
 ) -> Callable[[F], F]:
     """Register a function that yields `(key, callback)` pairs for `manage.py warm_cache`."""
