@@ -6,11 +6,13 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial, wraps
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest, HttpResponseBase
+from django.urls import ResolverMatch
 
 from django_stampede import conf
 from django_stampede.conf.lifetimes import Seconds, Ttl, parse_lifetime
@@ -25,7 +27,9 @@ from django_stampede.pages.replay import template_response_hooks
 from django_stampede.pages.serve import respond, serve
 from django_stampede.pages.visit import Args, Kwargs, RunView, ViewCall
 from django_stampede.runtime.executors import drive
+from django_stampede.visitor.attributes import describe_value
 from django_stampede.visitor.identity import authenticators_of, has_unknown_authenticator
+from django_stampede.visitor.inputs import VIEW_STATE
 
 View = TypeVar("View", bound=Callable[..., Any])
 Handler = Callable[[object, RunView, bool, Args, Kwargs], Coroutine[Any, Any, HttpResponseBase]]
@@ -88,6 +92,8 @@ def cache_flexible(
                     setattr(request, EXEMPT, True)
                 return await render()
             setattr(request, HANDLED, True)
+            if owner is not None:
+                _note_view_state(request, owner)
             try:
                 call = ViewCall(partial(_rendered, request, render, is_async), args, kwargs)
                 refusal = "authenticator" if unknown else None
@@ -123,6 +129,25 @@ def _owner(view: Any) -> Any:
     return getattr(getattr(view, "func", None), "__self__", None)
 
 
+def _note_view_state(request: HttpRequest, view: object) -> None:
+    """`setup()` has run unwatched, so what it left on the view counts in place of its reads."""
+    routed = getattr(request.resolver_match, "func", None)
+    options = getattr(routed, "view_initkwargs", None) or getattr(routed, "initkwargs", {})
+    from_url = request.resolver_match or ResolverMatch(len, (), {})
+    usual = {**options, "action_map": getattr(routed, "actions", None)}
+    state = {}
+    for name, value in vars(view).items():
+        is_own_method = type(value) is MethodType and value.__self__ is view
+        is_usual = value is usual.get(name, view) or value is getattr(type(view), name, view)
+        is_from_url = name in ("args", "kwargs") and value == getattr(from_url, name)
+        if not (is_own_method or is_usual or is_from_url or value is request):
+            state[name] = describe_value(request, value)
+    if any(value.kind == "object" for value in state.values()):
+        setattr(request, VIEW_STATE, view)
+    elif state:
+        setattr(request, VIEW_STATE, state)
+
+
 def _name(view: Any) -> str:
     view = getattr(view, "view_class", None) or getattr(view, "cls", view)
     return dotted_name(view if hasattr(view, "__qualname__") else type(view))
@@ -135,6 +160,10 @@ def _identity(view: Any) -> str:
         parts.append(
             str(getattr(getattr(inspect.unwrap(view), "__code__", None), "co_firstlineno", ""))
         )
+        # Two views from one factory differ only in what they close over.
+        cells = getattr(inspect.unwrap(view), "__closure__", None) or ()
+        closed_over = [value for cell in cells for value in private.contents_of(cell)]
+        parts += [repr(value) for value in closed_over if type(value) in (str, int, bool)]
     for name, value in sorted(getattr(view, "view_initkwargs", {}).items()):
         with suppress(Unkeyable):
             parts.append(f"{name}={spell(value)}")

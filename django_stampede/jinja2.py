@@ -151,7 +151,7 @@ def _serve(
         parsed = fragment_options(handle, name, windows, vary_on, given)
     except (TypeError, ValueError) as error:
         raise TemplateRuntimeError(f"In the fragment {name!r}: {error} {_USAGE}") from error
-    return drive(serve_fragment(handle, handle, name, parsed, active_locale(), make_body))
+    return drive(serve_fragment(handle, handle, name, parsed, active_locale(), request, make_body))
 
 
 def _defined(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -113,11 +113,11 @@ def site_settings() -> SiteSettings:
     return parsing.load(SiteSettings, getattr(settings, "STAMPEDE_PAGES", {}), "STAMPEDE_PAGES")
 
 
-def without_ignored(query_string: str) -> str:
-    """A query without the parameters in `IGNORE_PARAMS`."""
-    ignored = site_settings().ignore_params.match
-    parts = query_string.split("&")
-    return "&".join(p for p in parts if p and not ignored(unquote_plus(p.partition("=")[0])))
+def without_ignored(query_string: str, keep: Collection[str] = ()) -> str:
+    """A query without the parameters in `IGNORE_PARAMS`, apart from those to `keep`."""
+    is_ignored = site_settings().ignore_params.match
+    named = ((unquote_plus(part.partition("=")[0]), part) for part in query_string.split("&"))
+    return "&".join(part for name, part in named if part and (name in keep or not is_ignored(name)))
 
 
 @cache

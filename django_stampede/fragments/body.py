@@ -13,6 +13,7 @@ from django.template.base import FilterExpression, NodeList, Token
 from django_stampede.core.capture import Capture
 from django_stampede.fragments.caching import Fragment, SharedOutput
 from django_stampede.fragments.effects import render_noting_effects, variables_in
+from django_stampede.fragments.processors import note_reads_of_processors
 from django_stampede.holes.collector import (
     HoleCollector,
     collector_for_output,
@@ -25,6 +26,7 @@ from django_stampede.holes.scope import Scope, request_of
 from django_stampede.holes.stored import Holes, splice
 from django_stampede.holes.tokens import Tokens
 from django_stampede.hooks import private
+from django_stampede.hooks.context import watching_processor_output
 from django_stampede.hooks.objects import unwatched
 from django_stampede.visitor import secrets
 from django_stampede.visitor.watch import watch_of
@@ -60,8 +62,10 @@ class TemplateBody:
         # Only a template that has the request can be given tokens when it is filled.
         request = request_of(context)
         tokens = Tokens(request, collector) if request else None
-        with collector:
+        with collector, watching_processor_output(context) as looked_up:
             output, passed_out = render_fragment(lambda: self._render(self._stand_ins()))
+        if request:
+            note_reads_of_processors(context, request, looked_up)
         text, places = collector.markers.cut("".join(output))
         if tokens:
             text, places = tokens.cut(text, places, _token_made_earlier(context))

@@ -27,7 +27,7 @@ from django_stampede.core.counts import CountedResult
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.loaders import MARKER_LIFETIME, Draft, Loader
-from django_stampede.core.lookup import Found, Fresh, Hit, Stale, lookup, serve_hit
+from django_stampede.core.lookup import Found, Fresh, Hit, Missing, Stale, lookup, serve_hit
 from django_stampede.core.options import UNSET, Options, flexible_options
 from django_stampede.core.rebuild import rebuild
 from django_stampede.core.refresh import refresh
@@ -42,6 +42,7 @@ from django_stampede.visitor.audience import dependence_of
 from django_stampede.visitor.identity import has_session_key, identify
 from django_stampede.visitor.inputs import SESSION, USER, Input, Inputs, Read
 from django_stampede.visitor.reasons import Evidence, Finding, findings_in
+from django_stampede.visitor.state import learn_of
 from django_stampede.visitor.summary import load_summary, summarize, values_digest
 from django_stampede.visitor.variants import may_store_variant, note_variant_hit
 from django_stampede.visitor.watch import watch_of
@@ -134,6 +135,7 @@ async def serve_fragment(
     name: str,
     options: Options,
     locale: Locale,
+    request: HttpRequest | None,
     make_body: Callable[[], Body],
 ) -> str:
     """`reader` is the handle to look it up with. The first of the options' tags is its own."""
@@ -143,15 +145,19 @@ async def serve_fragment(
     own_name = f"{options.tags[0]}.{locale[0]}.{locale[1]}{site_settings().key_suffix}"
     own_key = handle.make_key(own_name, None, None)
     found = await lookup(reader, own_key, name, options)
-    if type(found) is Fresh and type(found.value) is str and not found.entry.visitor_reads:
+    # Nearly always it is plain text that read nothing, for a request with no thread-local state.
+    is_plain = type(found) is Fresh and type(found.value) is str and not found.entry.visitor_reads
+    if is_plain and not (request and watch_of(request).state.before_view):
         if handle.runtime.counter:
             handle.runtime.counter.count("fragments", "hit", name)
-        return serve_hit(handle, name, found)  # type: ignore[no-any-return]
+        return serve_hit(handle, name, found)  # type: ignore[arg-type,no-any-return]
 
     body = make_body()
     key = own_key
     for _ in range(_MAX_KEYS_TRIED):
-        result = await _serve_from(handle, _FragmentLoader(key, name, options, body), found)
+        result = await _serve_from(
+            handle, _FragmentLoader(key, name, options, body, key != own_key), found
+        )
         if isinstance(result, str):
             if key != own_key and isinstance(found, Hit):
                 note_variant_hit(own_key)
@@ -174,6 +180,12 @@ async def _serve_from(handle: Handle, loader: "_FragmentLoader", found: Found) -
     ((key, name),) = loader.names.items()
     body = loader.body
     answer = None
+    if (
+        isinstance(found, Hit)
+        and found.value is not MARKER
+        and not _was_watching(body, found.entry)
+    ):
+        found = Missing(found.entry)
     if isinstance(found, Hit) and found.entry.visitor_reads:
         if found.value is not MARKER and not loader.shows(found.entry):
             return found.entry
@@ -205,8 +217,20 @@ async def _serve_from(handle: Handle, loader: "_FragmentLoader", found: Found) -
     _count(handle, "miss", name)
     if own_render:
         return body.fill(own_render.fragment)
-    text = _filled(body, answer.value)
+    is_usable = answer.entry is not None and _was_watching(body, answer.entry)
+    text = _filled(body, answer.value) if is_usable else None
     return body.render_in_place() if text is None else text
+
+
+def _was_watching(body: Body, entry: Entry) -> bool:
+    """Whether its render would have been seen to read each of this request's variables."""
+    if body.request is None:
+        return True
+    watched = load_summary(entry.visitor_reads).watched if entry.visitor_reads else frozenset()
+    if watched.issuperset(watch_of(body.request).state.before_view):
+        return True
+    learn_of(watched)  # so that the next render watches those of both
+    return False
 
 
 def _filled(body: Body, value: object) -> str | None:
@@ -254,9 +278,12 @@ class _FragmentLoader(Loader):
     computes_on_giving_up = True
     kind = "fragments"
 
-    def __init__(self, key: str, name: str, options: Options, body: Body) -> None:
+    def __init__(
+        self, key: str, name: str, options: Options, body: Body, is_variant: bool = False
+    ) -> None:
         super().__init__({key: name}, options)
         self.body = body
+        self._is_variant = is_variant
         self._subject = f"The fragment {name!r}"
 
     def watching(self, capture: Capture) -> AbstractContextManager[object]:
@@ -268,15 +295,16 @@ class _FragmentLoader(Loader):
         assert capture
         request = self.body.request
         if request is None:
-            return await self._judge(self.body.render_shared(capture), {}, ())
-        with watch_of(request).watching(capture) as reads:
+            return await self._judge(self.body.render_shared(capture), {}, (), ())
+        with watch_of(request).watching(capture, varies_on_url=True) as reads:
             output = self.body.render_shared(capture)
         inputs = reads.inputs
-        return await self._judge(output, inputs, self._keyed_inputs(request) if inputs else ())
+        keyed = self._keyed_inputs(request) if inputs else ()
+        return await self._judge(output, inputs, keyed, reads.watched_variables)
 
     def _keyed_inputs(self, request: HttpRequest) -> set[Input]:
         """Those that the vary values read. A key that names the user is kept for each user."""
-        with watch_of(request).listening() as reads:
+        with watch_of(request).listening(varies_on_url=True) as reads:
             names = {spell(value) for value in self.body.vary_values()}
         keyed = set(reads.inputs)
         for user in private.loaded_users(request):
@@ -288,7 +316,11 @@ class _FragmentLoader(Loader):
         return keyed
 
     async def _judge(
-        self, output: SharedOutput, inputs: Inputs, keyed: Collection[Input]
+        self,
+        output: SharedOutput,
+        inputs: Inputs,
+        keyed: Collection[Input],
+        watched: Collection[str],
     ) -> _Judged:
         request = self.body.request
         evidence = Evidence(
@@ -303,11 +335,13 @@ class _FragmentLoader(Loader):
         is_refused = bool(findings)
         visitor_reads = b""
         if request is not None and not is_refused:
-            visitor_reads = summarize(request, inputs, keyed)
+            visitor_reads = summarize(request, inputs, keyed, watched)
             if visitor_reads and await _is_left_out(request, inputs, keyed):
                 is_refused = True
                 findings = findings_in(evidence, "limits")
         worth_a_warning = [each for each in findings if each.reason.is_logged or each.reason.move]
+        if self._is_variant and not is_refused:
+            worth_a_warning = findings_in(evidence, "splits")
         for finding in worth_a_warning[:1]:
             remedy = finding.reason.fragment_remedy
             advice.warn_of(self._subject, finding, evidence, remedy, self.body.line)

@@ -58,4 +58,4 @@ def _url() -> tuple[object, ...]:
         return ()
     # Past the watch on a page's render, as the page does not depend on this.
     host, query = (dict.get(request.META, key, "") for key in ("HTTP_HOST", "QUERY_STRING"))
-    return host, request.path, query and without_ignored(query)
+    return host, vars(request)["path"], query and without_ignored(query)

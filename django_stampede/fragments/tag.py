@@ -88,7 +88,7 @@ class CacheFlexibleNode(template.Node):
         reader = reader_for(handle, context, self.name, locale)
         make_body = partial(TemplateBody, self, context, request)
         return SafeString(
-            drive(serve_fragment(handle, reader, self.name, options, locale, make_body))
+            drive(serve_fragment(handle, reader, self.name, options, locale, request, make_body))
         )
 
 

@@ -15,7 +15,7 @@ from django_stampede.holes.collector import collector_for_calls
 from django_stampede.holes.stored import CannotFill, VisitCall
 from django_stampede.hooks import private
 from django_stampede.runtime.executors import AWAITING, is_async
-from django_stampede.visitor.transit import REPLAY
+from django_stampede.visitor.watch import REPLAY
 
 Function = Callable[..., object]
 

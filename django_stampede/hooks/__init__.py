@@ -6,7 +6,9 @@ announces an event (`events.py`), and the layers above listen.
 - `handler.py`, `database.py` and `csrf.py` have the patches that `install()` makes for good.
 - `locale.py` has more of those, which see the active language and time zone being used.
 - `tracing.py` has those that are in place only while a page is being explained.
-- `objects.py` and `request.py` change single objects of one request, while a build watches it.
+- `objects.py`, `request.py` and `context.py` change single objects, while a build watches them.
+- `variables.py` finds the site's thread-locals and context variables, and `variable_reads.py`
+  sees their reads.
 - `private.py` has the private names, and `stack.py` reads the call stack.
 
 docs/architecture.md lists the patches, with the reason for each.

@@ -17,6 +17,8 @@ from django.urls import ResolverMatch
 Proceed = Callable[[], Any]
 TransactionStep = Literal["commit", "rollback", "autocommit on", "close"]
 
+# With the outermost layer of a handler's middleware.
+middleware_loaded: list[Callable[[object], None]] = []
 # Before any middleware has seen the request.
 request_started: list[Callable[[HttpRequest], None]] = []
 # Before any `process_view` can change the arguments from the URL.
@@ -34,3 +36,6 @@ transaction_ending: list[Callable[[Proceed, BaseDatabaseWrapper, TransactionStep
 
 # With the masked token, as `get_token` returns it.
 csrf_token_made: list[Callable[[str], None]] = []
+
+# With the dotted name of a thread-local's attribute or a context variable, while that is watched.
+variable_read: list[Callable[[str], None]] = []

@@ -19,6 +19,15 @@ _Resolve = Callable[[BaseHandler, HttpRequest], ResolverMatch]
 _MakeAtomic = Callable[[BaseHandler, object], object]
 
 
+def _load_middleware(original: Callable[..., None]) -> Callable[..., None]:
+    def load_middleware(self: BaseHandler, *args: object, **kwargs: object) -> None:
+        original(self, *args, **kwargs)
+        for listener in events.middleware_loaded:
+            listener(vars(self).get("_middleware_chain"))
+
+    return load_middleware
+
+
 def _get_response(original: _Respond) -> _Respond:
     def get_response(self: BaseHandler, request: HttpRequest) -> HttpResponseBase:
         for on_start in events.request_started:
@@ -71,6 +80,7 @@ def _make_view_atomic(original: _MakeAtomic) -> _MakeAtomic:
 
 
 PATCHES = (
+    Patch(BaseHandler, "load_middleware", _load_middleware),
     Patch(BaseHandler, "get_response", _get_response),
     Patch(BaseHandler, "get_response_async", _get_response_async),
     Patch(BaseHandler, "resolve_request", _resolve_request),

@@ -1,4 +1,4 @@
-"""Seeing each use of one lazy object, session or message storage.
+"""Seeing each use of one lazy object, session, message storage or query.
 
 The object is given a subclass of its own class for a while. Unlike a proxy, that also reaches
 whoever got hold of it earlier: a template's context, a closure or a thread-local.
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from types import GeneratorType
 from typing import Any
 
 from django.contrib.auth import SESSION_KEY
@@ -151,3 +152,38 @@ def _watched_messages(base: Any) -> type:
         base.__setattr__(storage, name, value)
 
     return _subclass(base, {"__getattribute__": get_attribute, "__setattr__": set_attribute})
+
+
+def watch_query(query: object, on_use: OnUse) -> Undo:
+    """Announces "query" with a parameter's name, or with none where it is read as a whole."""
+    return _watch(query, _watched_query, on_use)
+
+
+@cache
+def _watched_query(base: Any) -> type:
+    def announcing(method: str, *, by_name: bool) -> Callable[..., object]:
+        def read(query: object, *args: object, **kwargs: object) -> object:
+            name = (args[0] if args else kwargs.get("key")) if by_name else ""
+            if isinstance(name, str):
+                _announce(query, "query", "".join(name))
+            with unwatched():  # such methods call each other
+                result = getattr(base, method)(query, *args, **kwargs)
+                return iter(list(result)) if isinstance(result, GeneratorType) else result
+
+        return read
+
+    def get_attribute(query: object, name: str) -> object:
+        # So that a copy is of the plain class.
+        return base if name == "__class__" else base.__getattribute__(query, name)
+
+    members: dict[str, object] = {"__getattribute__": get_attribute}
+    members |= {method: announcing(method, by_name=True) for method in _QUERY_BY_NAME}
+    members |= {method: announcing(method, by_name=False) for method in _QUERY_AS_A_WHOLE}
+    return _subclass(base, members)
+
+
+_QUERY_BY_NAME = ("__getitem__", "__contains__", "get", "getlist")
+_QUERY_AS_A_WHOLE = (
+    "__copy__", "__deepcopy__", "__eq__", "__iter__", "__len__", "__ne__", "__repr__", "dict",
+    "items", "keys", "lists", "urlencode", "values",
+)  # fmt: skip

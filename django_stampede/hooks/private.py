@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from socket import socket
-from types import FrameType
+from types import CellType, FrameType, ModuleType
 from typing import Any, NamedTuple, TextIO
 
 from asgiref.sync import AsyncToSync, SyncToAsync, _restore_context
@@ -53,6 +53,38 @@ def _runs_here(executor: object, context: Any) -> bool:
     executor = executor or SyncToAsync.context_to_thread_executor.get(context)
     threads = getattr(executor, "_work_thread", None), *getattr(executor, "_threads", ())
     return threading.current_thread() in threads
+
+
+def storage_of_local(local: object) -> Any:
+    return object.__getattribute__(local, "_storage")
+
+
+def thread_local_in(local: object) -> threading.local | None:
+    """Where a thread-critical `Local` keeps its attributes."""
+    storage = storage_of_local(local)
+    return storage if issubclass(type(storage), threading.local) else None
+
+
+def attributes_of_local(local: object) -> dict[str, object]:
+    """Those of a `Local` that is not thread-critical, in this context."""
+    held = storage_of_local(local)._data.get(None)
+    return getattr(held, "data", held) or {}  # newer versions wrap the dict
+
+
+# Python
+
+
+def is_being_imported(module: object) -> bool:
+    attributes = object.__getattribute__(module, "__dict__") if type(module) is ModuleType else {}
+    return bool(getattr(attributes.get("__spec__"), "_initializing", False))
+
+
+def contents_of(cell: CellType) -> tuple[object, ...]:
+    """Nothing for a variable of a closure that has no value yet."""
+    try:
+        return (cell.cell_contents,)
+    except ValueError:
+        return ()
 
 
 # Django, and the packages that extend its requests and responses
@@ -140,6 +172,12 @@ def is_unevaluated(lazy: Any) -> bool:
 def unwrap_lazy(value: Any) -> object:
     """What an evaluated lazy object stands for. To a watch, this is no use of it."""
     return vars(value)["_wrapped"] if issubclass(type(value), SimpleLazyObject) else value
+
+
+def given_to_lazy(lazy: Any) -> object:
+    """The function of an unevaluated lazy object, or the arguments of a lazy string."""
+    own = vars(lazy)
+    return (own.get("_args"), own.get("_kw")) if "_setupfunc" not in own else own["_setupfunc"]
 
 
 def module_that_loads(lazy: Any) -> str:

@@ -11,12 +11,13 @@ from inspect import getattr_static
 from typing import Any
 
 from django.contrib.sessions.backends.base import SessionBase
-from django.http import HttpRequest
+from django.http import HttpRequest, QueryDict
 from django.http.request import HttpHeaders
 from django.utils.functional import SimpleLazyObject
 
 from django_stampede.hooks import objects, private
 from django_stampede.hooks.objects import OnUse, Undo, is_unwatched
+from django_stampede.hooks.stack import GO_BETWEENS
 
 # In place of a name, where a whole mapping was read.
 EVERY = "*"
@@ -33,6 +34,7 @@ OWN_PREFIXES = ("_stampede_", "stampede_", "__")
 
 _WATCHED = "_stampede_watched_request"
 _WAYS_TO_THE_USER = frozenset({"auser", *private.USER_MEMOS})
+_OF_THE_URL = frozenset({"GET", "path", "path_info", "resolver_match"})
 _OnKey = Callable[[str], object]
 
 
@@ -124,16 +126,33 @@ class _WatchedHeaders(HttpHeaders):
         return super().__repr__()
 
 
+def _caller_of_getattr() -> str:
+    return str(private.current_frame(3).f_globals.get("__name__", ""))
+
+
+def _announce_all(attributes: dict[str, Any]) -> None:
+    """`vars(request)` gives a site's code all of them at once."""
+    watched: WatchedRequest | None = attributes.get(_WATCHED)
+    if watched and not f"{_caller_of_getattr()}.".startswith(GO_BETWEENS):
+        for name in attributes.keys() - STOCK_ATTRIBUTES - {*HEADER_MEMOS}:
+            if not name.startswith(OWN_PREFIXES):
+                watched.announce(
+                    "user" if name == "user" else "attribute", "" if name == "user" else name
+                )
+
+
 @cache
 def _watched_class(base: type) -> type:
     if hasattr(base, _WATCHED):
         return base
     # A plain value on the class is only a default, which middleware may override.
     methods = (n for n in dir(base) if n[0] == "_" or hasattr(getattr_static(base, n), "__get__"))
-    not_inputs = STOCK_ATTRIBUTES.union(methods) - {"user", "session"}
+    not_inputs = STOCK_ATTRIBUTES.union(methods) - {"user", "session", *_OF_THE_URL, "__dict__"}
     get = object.__getattribute__
 
     def get_attribute(request: HttpRequest, name: str) -> object:
+        if name == "__dict__":
+            _announce_all(get(request, name))
         if name in not_inputs or name.startswith(OWN_PREFIXES):
             return get(request, name)
         watched: WatchedRequest | None = get(request, _WATCHED)
@@ -141,6 +160,8 @@ def _watched_class(base: type) -> type:
             return get(request, name)
         if name == "user" or name == "session":
             return watched.watched_form(name, get(request, name))
+        if name in _OF_THE_URL:
+            return watched.part_of_url(name, get(request, name))
         watched.announce("attribute", name)
         value = get(request, name)
         if name in _WAYS_TO_THE_USER:
@@ -191,6 +212,8 @@ class WatchedRequest:
 
         for name in ("user", "session"):
             self.watched_form(name, attributes.get(name))
+        if isinstance(attributes.get("GET"), QueryDict):
+            self.part_of_url("GET", attributes["GET"])
         messages = attributes.get(private.MESSAGES)
         if hasattr(messages, "added_new"):
             self._undos.append(objects.watch_messages(messages, on_use))
@@ -250,6 +273,18 @@ class WatchedRequest:
         )
         self._undos.append(objects.watch_lazy(lazy, lambda *_: self._on_use(kind, "")))
         return lazy
+
+    def part_of_url(self, name: str, value: object) -> object:
+        if name != "GET":
+            # {% url %} only asks the match for its namespace.
+            if _caller_of_getattr() != "django.template.defaulttags":
+                self.announce("path", "")
+        elif not isinstance(value, QueryDict):
+            self.announce("query", "")
+        elif id(value) not in self._forms:
+            self._forms[id(value)] = value, value
+            self._undos.append(objects.watch_query(value, self._on_use))
+        return value
 
     def original_of(self, value: object) -> object:
         """Code such as DRF's assigns the user that it has just read."""

@@ -16,7 +16,7 @@ _NOT_FOR_THE_PAGE = frozenset(
         ("django_stampede.visitor.identity", "reason_for_preview"),
     }
 )
-_GO_BETWEENS = ("django.", "django_stampede.", "collections.", "functools.", "asgiref.")
+GO_BETWEENS = ("django.", "django_stampede.", "collections.", "copy.", "functools.", "asgiref.")
 _DEBUG_PROCESSOR = context_processors.debug.__code__
 
 
@@ -40,7 +40,7 @@ def calling_line() -> str | None:
             return None
         if line:
             continue
-        if not f"{module}.".startswith(_GO_BETWEENS):
+        if not f"{module}.".startswith(GO_BETWEENS):
             line = f"{code.co_filename}:{frame.f_lineno}"
         elif code.co_name == "render_annotated":
             line = template_line(frame.f_locals["self"])

@@ -9,8 +9,9 @@ from django_stampede.conf.pages import DEFAULT_BYPASS_HEADERS, site_settings
 from django_stampede.hooks.request import header_name
 from django_stampede.pages.stored import Page
 from django_stampede.pages.visit import Visit
+from django_stampede.visitor.attributes import describe_now
 from django_stampede.visitor.audience import ATTRIBUTE, can_differ
-from django_stampede.visitor.inputs import LAZY, describe
+from django_stampede.visitor.inputs import LAZY
 
 
 def allow_caching(visit: Visit, page: Page, response: HttpResponseBase) -> None:
@@ -31,9 +32,9 @@ def _selecting_headers(visit: Visit, page: Page) -> set[str] | None:
     for name in page.vary:
         if not name.startswith(ATTRIBUTE):
             headers.add(name)
-        elif describe(vars(request), name[1:]) == LAZY:
+        elif describe_now(request, name[1:]) == LAZY:
             continue  # what it read counts instead
-        elif not name.startswith(f"{ATTRIBUTE}_") or name[1:] in vars(request):
+        elif not name.startswith(f"{ATTRIBUTE}_") or "." in name or name[1:] in vars(request):
             return None  # one with an underscore that the request lacks is the render's own memo
     keys = {*page.audience.headers}
     if site.bypass_headers is not DEFAULT_BYPASS_HEADERS:

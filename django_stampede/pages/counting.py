@@ -12,7 +12,8 @@ from django_stampede.pages.outcome import Outcome
 from django_stampede.pages.popularity import listing_for
 from django_stampede.pages.stored import NEEDS_ANONYMOUS_RENDER
 from django_stampede.pages.visit import Visit
-from django_stampede.visitor.transit import REPLAY, transit_of
+from django_stampede.visitor.transit import transit_of
+from django_stampede.visitor.watch import REPLAY
 
 # Health checks and the admin would otherwise decide the hit rate.
 _OPTED_OUT = "excluded", "exempt"

@@ -12,6 +12,7 @@ from django_stampede.core.loaders import Declined, Draft, Loader
 from django_stampede.core.options import Options
 from django_stampede.pages import rules
 from django_stampede.pages.counting import view_of
+from django_stampede.pages.keys import has_token
 from django_stampede.pages.outcome import Outcome, bypass, rendered
 from django_stampede.pages.pending import PendingResponse
 from django_stampede.pages.render import render_page
@@ -96,7 +97,8 @@ class RenderLoader(_PageLoader):
         self._variant = variant
         self._is_trial = is_trial(visit, variant)
         # Count a failure against the page only if no anonymous retry is possible.
-        can_retry = not visit.replay and visit.is_repeatable and may_replay(visit, variant)
+        # It would run before the visitor's own request, and so could use up a one-time link.
+        can_retry = not (visit.replay or has_token(visit.address)) and may_replay(visit, variant)
         self.speaks_for_all = not can_retry
 
     async def run(self, executor: Executor, keys: Sequence[str], _: LeftRunning) -> PendingResponse:

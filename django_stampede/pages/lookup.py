@@ -40,7 +40,10 @@ from django_stampede.pages.stored import (
 )
 from django_stampede.pages.variants import VariantKey
 from django_stampede.pages.visit import Visit
+from django_stampede.visitor.audience import ATTRIBUTE
 from django_stampede.visitor.identity import has_session, has_session_key
+from django_stampede.visitor.inputs import PARAMETER
+from django_stampede.visitor.state import learn_of
 from django_stampede.visitor.variants import note_variant_hit
 
 MAX_KEYS_TRIED = 5
@@ -80,6 +83,8 @@ async def _found_page(
     instead = await _why_not_servable(visit, variant, page)
     if instead:
         return instead
+    if visit.variables and not _was_watching(visit, page):
+        return await _miss(visit, variant, found.entry)
     is_stale = type(found) is Stale
     if is_stale and _has_expired(visit, page, found.entry):
         return await _miss(visit, variant, found.entry)
@@ -120,6 +125,15 @@ async def _why_not_servable(
     if other is None:
         note_variant_hit(visit.page_key)
     return other
+
+
+def _was_watching(visit: Visit, page: Page) -> bool:
+    """Whether the page's render would have been seen to read each of this request's variables."""
+    watched = page.watched_variables
+    if watched is None or all(name in watched for name in visit.variables):
+        return True
+    learn_of(watched)  # so that the next render watches those of both
+    return False
 
 
 async def _filling(visit: Visit, page: Page) -> Filling:
@@ -176,17 +190,18 @@ def _loader_for(
     visit: Visit, variant: VariantKey, old: Record | None
 ) -> RenderLoader | ReplayLoader | None:
     """How this visit can get the page stored, if at all."""
-    if is_trial(visit, variant):
-        if old == NEEDS_ANONYMOUS_RENDER:
-            return ReplayLoader(visit, variant, old, is_awaited=True)
-        return RenderLoader(visit, variant, old, visit.options)
-    if visit.may_store:
-        return RenderLoader(visit, variant, old, visit.options)
-    # Ignored parameters may show in the page, so it is rendered without them.
-    is_guest = not visit.visitor.has_credentials
-    if visit.has_ignored_params and is_guest and visit.is_repeatable and may_replay(visit, variant):
+    is_on_trial = is_trial(visit, variant)
+    # A replay is sent only once some visitor's own render has shown that the page can be shared.
+    needs_replay = is_on_trial or (visit.has_ignored_params and _can_replay(visit, variant))
+    if old == NEEDS_ANONYMOUS_RENDER and needs_replay:
         return ReplayLoader(visit, variant, old, is_awaited=True)
+    if is_on_trial or visit.may_store:
+        return RenderLoader(visit, variant, old, visit.options)
     return None
+
+
+def _can_replay(visit: Visit, variant: VariantKey) -> bool:
+    return visit.is_repeatable and may_replay(visit, variant)
 
 
 def _no_page(visit: Visit, reason: str) -> Outcome:
@@ -200,11 +215,21 @@ async def _own_render(
     pending.stored_as(answer.entry)
     stored = answer.entry if answer.how == "stored" else None
     outcome = rendered(pending, stored, replaces_stale=replaces_stale)
-    if answer.entry and from_stored(answer.value) == NEEDS_ANONYMOUS_RENDER:
+    needs_replay = from_stored(answer.value) == NEEDS_ANONYMOUS_RENDER
+    if answer.entry and needs_replay and _can_replay(visit, variant):
+        variant = _as_rendered(variant, pending)
         is_awaited = visit.options.inline
         loader = ReplayLoader(visit, variant, NEEDS_ANONYMOUS_RENDER, is_awaited=is_awaited)
         await refresh(visit.handle, loader, {variant.key: answer.entry})
     return outcome
+
+
+def _as_rendered(variant: VariantKey, pending: PendingResponse) -> VariantKey:
+    """With the headers and parameters that the render proved to vary on, for a replay to copy."""
+    evidence = pending.judgement.evidence
+    names = {*evidence.vary, *evidence.dependence.vary} - {"cookie"}
+    copied = (n for n in names if n[0] != ATTRIBUTE or n.startswith(ATTRIBUTE + PARAMETER))
+    return variant._replace(vary=sorted({*variant.vary, *copied}))
 
 
 async def _after_waiting(
@@ -219,6 +244,8 @@ async def _after_waiting(
     instead = await _why_not_servable(visit, variant, record)
     if instead:
         return instead
+    if not _was_watching(visit, record):
+        return variant
     try:
         filling = await _filling(visit, record) if record.holes else None
     except CannotFill:  # a worker with other templates made it
@@ -244,6 +271,7 @@ async def _refresh(visit: Visit, variant: VariantKey, stale: Hit, old: Record) -
     if not wants_refresh(visit.handle, variant.key, stale.entry, options):
         return None
     if isinstance(old, Page):
+        learn_of(old.watched_variables or ())
         variant = VariantKey(variant.key, sorted({*variant.vary, *old.vary}))
         by_replay = is_trial(visit, variant) if options.inline else may_replay(visit, variant)
         if by_replay and not old.needs_visitor:
@@ -251,7 +279,8 @@ async def _refresh(visit: Visit, variant: VariantKey, stale: Hit, old: Record) -
             await refresh(visit.handle, replay, entries)
             return None
     # A trial stores a marker, which must replace neither a page nor a marker that holds for all.
-    if not (isinstance(old, HitForMissOutside) if is_trial(visit, variant) else visit.may_store):
+    is_doubtful = is_trial(visit, variant) or visit.has_ignored_params
+    if not (isinstance(old, HitForMissOutside) if is_doubtful else visit.may_store):
         return None
     loader = RenderLoader(visit, variant, old, options._replace(inline=True))
     answer = (await refresh(visit.builder, loader, entries)).get(variant.key)

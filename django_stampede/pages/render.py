@@ -12,7 +12,7 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 
 from django_stampede import hooks
 from django_stampede.conf.lifetimes import Lifetime
-from django_stampede.conf.pages import MAX_BODY, session_cookie
+from django_stampede.conf.pages import MAX_BODY, session_cookie, site_settings
 from django_stampede.core.capture import Capture
 from django_stampede.holes.collector import HoleCollector
 from django_stampede.holes.filling import Filling
@@ -26,9 +26,20 @@ from django_stampede.pages.headers import UNBOUNDED, cookies_set, names_in, own_
 from django_stampede.pages.stored import plain_data
 from django_stampede.pages.visit import Visit
 from django_stampede.visitor import secrets
+from django_stampede.visitor.attributes import describe
 from django_stampede.visitor.audience import can_differ, dependence_of
 from django_stampede.visitor.identity import areason_for_preview, has_unknown_authenticator
-from django_stampede.visitor.inputs import CONDITIONS, SESSION_CHANGE, USER, Input, Inputs, Read
+from django_stampede.visitor.inputs import (
+    CONDITIONS,
+    PARAMETER,
+    SESSION_CHANGE,
+    USER,
+    VIEW_STATE,
+    Input,
+    Inputs,
+    Read,
+)
+from django_stampede.visitor.reads import WHOLE_QUERY
 from django_stampede.visitor.reasons import Evidence
 from django_stampede.visitor.transit import entered_unseen
 from django_stampede.visitor.watch import watch_of
@@ -46,6 +57,8 @@ class PageRender(NamedTuple):
     evidence: Evidence
     keyed: Inputs  # what `vary_on` read
     attributes_written: set[str]  # on the request
+    watched_variables: frozenset[str]
+    may_show_ignored_params: bool
     headers: list[list[str]]
     response_attributes: dict[str, object] | None
     body: bytes  # without the holes
@@ -129,6 +142,8 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
     )
     return PageRender(
         result, before.request, evidence, keyed, reads.attributes_written(),
+        reads.watched_variables,
+        visit.has_ignored_params and _may_show_ignored_params(before.request, inputs, text),
         headers, attributes, body, private.own_reason_phrase(response), longest, holes, filling,
     )  # fmt: skip
 
@@ -147,6 +162,7 @@ class _Before:
         was_session_used = getattr(self._attributes.get("session"), "accessed", False)
         # With the decorator on a method, setup() or dispatch() may have kept what they read.
         self._may_know_user = inside_view and (is_user_loaded or was_session_used)
+        self._inside_view = inside_view
 
     def _was_replaced(self, name: str) -> bool:
         return vars(self._current).get(name) is not self._attributes.get(name)
@@ -155,6 +171,9 @@ class _Before:
         inputs = {}
         if self._may_know_user:
             inputs[USER] = _UNKNOWN_READ
+        if self._inside_view:
+            state = describe(self.request, VIEW_STATE, self._attributes)
+            inputs[Input("attribute", VIEW_STATE)] = _UNKNOWN_READ._replace(value=state)
         if "session" in self._attributes and self._was_replaced("session"):
             inputs[SESSION_CHANGE] = _UNKNOWN_READ
         return inputs
@@ -197,6 +216,18 @@ def _as_plain_get(request: HttpRequest) -> Iterator[_CsrfUse]:
             request.method = method
         meta.update(conditions, REQUEST_METHOD=request.method)
         setattr(request, WATCHED, was_watched)
+
+
+def _may_show_ignored_params(request: HttpRequest, inputs: Inputs, text: str) -> bool:
+    """As in a link that is built from the whole query. One that was read by name is a variant."""
+    if WHOLE_QUERY in inputs:
+        return True
+    for name, values in request.GET.lists():
+        is_left_out = site_settings().ignore_params.match(name)
+        is_shown = any(len(value) >= _SHORTEST_SECRET and value in text for value in values)
+        if is_left_out and is_shown and Input("attribute", PARAMETER + name) not in inputs:
+            return True
+    return False
 
 
 def _response_to_judge(result: object) -> HttpResponseBase:

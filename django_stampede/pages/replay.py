@@ -3,7 +3,7 @@
 import contextvars
 import io
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -32,8 +32,8 @@ from django_stampede.pages.outcome import Outcome
 from django_stampede.pages.visit import Replay
 from django_stampede.runtime.primitives import start_thread
 from django_stampede.visitor.audience import ATTRIBUTE
-from django_stampede.visitor.inputs import PLAIN_SCOPE_KEYS
-from django_stampede.visitor.transit import REPLAY
+from django_stampede.visitor.inputs import PARAMETER, PLAIN_SCOPE_KEYS
+from django_stampede.visitor.watch import REPLAY
 
 # Not loopback, which INTERNAL_IPS and allowlists tend to trust.
 NOBODY = "0.0.0.0"
@@ -111,14 +111,18 @@ def environ_for(
     return environ
 
 
-def environ_like(request: HttpRequest, vary: Iterable[str]) -> dict[str, Any]:
+def environ_like(request: HttpRequest, vary: Sequence[str]) -> dict[str, Any]:
     """What makes the same key as this request, and nothing else of its visitor's."""
     query = request.META.get("QUERY_STRING", "")
+    parameter = ATTRIBUTE + PARAMETER
+    read_by_name = [name.removeprefix(parameter) for name in vary if name.startswith(parameter)]
     environ = environ_for(
         request.scheme or "http",
         request.get_host(),
         request.path_info,
-        without_ignored(query if isinstance(request, WSGIRequest) else _wsgi_text(query)),
+        without_ignored(
+            query if isinstance(request, WSGIRequest) else _wsgi_text(query), read_by_name
+        ),
         translation.get_language(),
         script_name=public_path(request).removesuffix(request.path_info),
         cookies={

@@ -77,12 +77,15 @@ def judge(render: PageRender, visitor: Visitor, added: Additions, is_trial: bool
         return Judgement(marker, (*reasons, left_out_by), evidence)
     if not reasons and is_trial:
         return Judgement(NEEDS_ANONYMOUS_RENDER, ("credentials",), evidence)
+    if not reasons and render.may_show_ignored_params:
+        return Judgement(NEEDS_ANONYMOUS_RENDER, ("ignored-params",), evidence)
     if not reasons:
         return Judgement(_page_of(render, evidence), (), evidence, render.longest)
     if visitor.has_credentials and visitor.user is None:
         # Whatever made it uncacheable for this visitor may not hold for anonymous ones.
         return Judgement(HitForMissOutside(Audience(anonymous_only=True)), reasons, evidence)
-    return Judgement(HitForMiss(reasons[0], reasons[0] in _MAYBE_PERSONAL), reasons, evidence)
+    is_provisional = reasons[0] in _MAYBE_PERSONAL or render.may_show_ignored_params
+    return Judgement(HitForMiss(reasons[0], is_provisional), reasons, evidence)
 
 
 def _with_additions(render: PageRender, added: Additions) -> Evidence:
@@ -115,6 +118,7 @@ def _page_of(render: PageRender, evidence: Evidence) -> Page:
         render.phrase,
         needs_visitor=needs_visitor(evidence),
         holes=render.holes.dumps() if render.holes else "",
+        watched_variables=sorted(render.watched_variables),
     )
 
 

@@ -27,7 +27,8 @@ from django_stampede.runtime.executors import Executor
 from django_stampede.visitor.advice import warn_once
 from django_stampede.visitor.identity import reasons_to_bypass
 from django_stampede.visitor.reasons import REASONS
-from django_stampede.visitor.transit import REPLAY, transit_of
+from django_stampede.visitor.transit import transit_of
+from django_stampede.visitor.watch import REPLAY
 
 
 async def serve(

@@ -12,6 +12,8 @@ from django_stampede.visitor.audience import Audience
 
 # The length of the list in each format. Each later one adds fields at the end.
 _SHAPES = ((11, 1), (14, 2), (17, 3))
+# What the fields from index 11 on are in a list that ends before them.
+_LATER_FIELDS = ((), "", False, "", (), False)
 
 
 class Page(NamedTuple):
@@ -27,6 +29,8 @@ class Page(NamedTuple):
     pending: str = ""  # a token, until its response has left: see pending.py
     needs_visitor: bool = False  # it reads what no replay has, so it refreshes inline
     holes: str = ""  # as `Holes.dumps` gives them
+    # See visitor/state.py. None in a page from 0.2 or earlier, which is served as it was then.
+    watched_variables: Sequence[str] | None = None
 
     def response(self) -> HttpResponse:
         headers: Any = self.headers
@@ -62,8 +66,10 @@ def to_stored(record: Record) -> list[object]:
     audience = Audience() if isinstance(record, HitForMiss) else record.audience
     page = record if isinstance(record, Page) else _NO_PAGE
     reason, provisional = record if isinstance(record, HitForMiss) else ("", False)
+    # A page has no reason, and keeps its watched variables there, where 0.2's workers do not look.
+    fifth = reason if page is _NO_PAGE else page.watched_variables
     return [
-        3, audience.anonymous_only, audience.cookies, page.vary, page.variant, reason, provisional,
+        3, audience.anonymous_only, audience.cookies, page.vary, page.variant, fifth, provisional,
         page.headers, page.attributes, None if page is _NO_PAGE else page.body, page.phrase,
         audience.headers, page.pending, page.needs_visitor,
         page.holes, audience.session_keys, audience.allows_messages,
@@ -73,10 +79,12 @@ def to_stored(record: Record) -> list[object]:
 def from_stored(value: object) -> Record | None:
     if not (isinstance(value, list | tuple) and value and (len(value), value[0]) in _SHAPES):
         return None
-    audience = Audience(value[1], value[2], *value[11:12], *value[15:])
-    if value[9] is not None:
-        return Page(audience, value[3], value[4], *value[7:11], *value[12:15])
-    return HitForMiss(value[5], value[6]) if value[5] else HitForMissOutside(audience)
+    fields: Any = (*value, *_LATER_FIELDS[len(value) - _SHAPES[0][0] :])
+    audience = Audience(fields[1], fields[2], fields[11], fields[15], fields[16])
+    if fields[9] is not None:
+        watched = None if fields[5] == "" else fields[5]
+        return Page._make((audience, *fields[3:5], *fields[7:11], *fields[12:15], watched))
+    return HitForMiss(fields[5], fields[6]) if fields[5] else HitForMissOutside(audience)
 
 
 def plain_data(value: object) -> Any:

@@ -13,8 +13,9 @@ from django_stampede.hooks.request import meta_name
 from django_stampede.keying import digest
 from django_stampede.pages.stored import Page
 from django_stampede.runtime.primitives import BoundedDict
+from django_stampede.visitor.attributes import describe_now
 from django_stampede.visitor.audience import ATTRIBUTE
-from django_stampede.visitor.inputs import Input, Inputs, describe, header_value
+from django_stampede.visitor.inputs import ABSENT, Input, Inputs, header_value
 from django_stampede.visitor.variants import may_store_variant
 
 # By page key: what it varies on, and which variant is there. So a request can skip that one.
@@ -45,7 +46,7 @@ def values_of(
             value = (
                 read[Input("attribute", name[1:])].value
                 if read
-                else describe(vars(request), name[1:])
+                else describe_now(request, name[1:])
             )
             values.append((name, tuple(value)))
     return values
@@ -76,8 +77,8 @@ def next_key(
 
 def may_store(request: HttpRequest, page_key: str, variant: VariantKey) -> bool:
     """False once an attribute seems to differ for each request, as a request id does."""
-    attributes = (name[1:].partition(".")[0] for name in variant.vary if name[0] == ATTRIBUTE)
-    if variant.key == page_key or vars(request).keys().isdisjoint(attributes):
+    attributes = (name[1:] for name in variant.vary if name[0] == ATTRIBUTE)
+    if variant.key == page_key or all(describe_now(request, name) == ABSENT for name in attributes):
         return True
     return may_store_variant(page_key, variant.key)
 

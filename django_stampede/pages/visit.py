@@ -1,6 +1,6 @@
 """Step 1, prepare: all that can be worked out about a request before the cache is read."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,8 +19,8 @@ from django_stampede.runtime.executors import AsyncExecutor
 from django_stampede.runtime.shield import Shield
 from django_stampede.visitor.identity import Visitor, areason_for_preview, identify, may_be_preview
 from django_stampede.visitor.inputs import Inputs
-from django_stampede.visitor.transit import REPLAY, transit_of
-from django_stampede.visitor.watch import watch_of
+from django_stampede.visitor.transit import transit_of
+from django_stampede.visitor.watch import REPLAY, watch_of
 
 Args = tuple[object, ...]
 Kwargs = Mapping[str, object]
@@ -73,6 +73,7 @@ class Visit(NamedTuple):
     options: Options
     replay: Replay | None
     has_own_arguments: bool  # a wrapper gave the view others than the URL's
+    variables: Collection[str]  # the thread-locals and context variables that it comes with
     vary_on_inputs: Inputs | None  # known beforehand only where `browser_ttl` needs them
 
     @property
@@ -102,8 +103,7 @@ class Visit(NamedTuple):
         """Whether this request's own render may become the stored page."""
         # The middleware caches views that nobody chose to, and one of those may know a logged-in
         # visitor in ways that cannot be watched.
-        is_trusted = bool(self.policy.view) or not self.visitor.has_credentials
-        return is_trusted and not self.has_ignored_params
+        return bool(self.policy.view) or not self.visitor.has_credentials
 
     @property
     def is_repeatable(self) -> bool:
@@ -167,7 +167,7 @@ async def prepare(
         )
     return Visit(
         handle, request, view, policy, visitor, address, has_ignored_params, key, options, replay,
-        "arguments" in extra, vary_on_inputs,
+        "arguments" in extra, watch_of(request).state.end_of_middleware(), vary_on_inputs,
     )  # fmt: skip
 
 

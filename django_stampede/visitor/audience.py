@@ -123,7 +123,8 @@ def can_differ(each: Input) -> bool:
         return not is_shared(each.name)
     if each.kind == "attribute":
         return not is_covered(each.name)
-    return each.kind != "scope"  # a key that matters also counts as a header or an attribute
+    # A key of the scope that matters also counts as a header or an attribute.
+    return each.kind != "scope"
 
 
 def is_shared(key: str) -> bool:

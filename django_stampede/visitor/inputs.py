@@ -1,16 +1,13 @@
-"""The things that can be read of a request, and their values in a form that can be compared."""
+"""The things that can be read of a request."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from django.db.models import Model
 from django.http import HttpRequest
 from django.utils import timezone, translation
-from django.utils.functional import Promise
 
 from django_stampede.conf.pages import Locale, default_locale, site_settings
 from django_stampede.hooks import private
-from django_stampede.keying import dotted_name, spell
 
 
 class Input(NamedTuple):
@@ -35,7 +32,7 @@ class AttributeValue(NamedTuple):
     """What middleware put on the request. Of an "object", only the class can be told."""
 
     kind: Literal["absent", "lazy", "data", "model", "object"]
-    spelled: str = ""
+    spelled: str = ""  # of a lazy one, what it was given
 
 
 ABSENT = AttributeValue("absent")
@@ -50,8 +47,16 @@ class Read(NamedTuple):
 
 
 Inputs = Mapping[Input, Read]
-# It starts the name under which a key of the ASGI scope counts as an attribute.
+# Other things count as attributes too, under names with a dot: keys of the ASGI scope, parts of the
+# URL, and with any other start a thread-local or a context variable.
 SCOPE = "scope."
+URL = "url."
+PATH = "url.path"
+HOST = "url.host"
+QUERY = "url.query"
+PARAMETER = "url.query."
+# What a class-based view had put on itself before it came to a decorated method.
+VIEW_STATE = "_view_state"
 # The keys of an ASGI scope that are the same for every visitor of a URL.
 PLAIN_SCOPE_KEYS = (
     "type", "asgi", "http_version", "scheme", "path", "raw_path", "root_path", "server",
@@ -69,24 +74,6 @@ _COVERED = frozenset(
 
 def is_covered(attribute: str) -> bool:
     return attribute in _COVERED or attribute in site_settings().shared_attributes
-
-
-def describe(attributes: Mapping[str, object], name: str) -> AttributeValue:
-    """`attributes` is `vars(request)`."""
-    if name.startswith(SCOPE):
-        scope = attributes.get("scope")
-        attributes = dict(dict.items(scope)) if isinstance(scope, dict) else {}
-        name = name.removeprefix(SCOPE)
-    if name not in attributes:
-        return ABSENT
-    value = attributes[name]
-    if private.is_unevaluated(value) or issubclass(type(value), Promise):
-        return LAZY
-    value = private.unwrap_lazy(value)
-    try:
-        return AttributeValue("model" if isinstance(value, Model) else "data", spell(value))
-    except Exception:  # Unkeyable, but also a cycle, or a lazy part that raises
-        return AttributeValue("object", dotted_name(type(value)))
 
 
 def header_value(request: HttpRequest, key: str) -> object:

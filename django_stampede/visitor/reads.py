@@ -1,19 +1,25 @@
 """The part of a capture that is about the visitor: what one build read of its request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from django.http import HttpRequest
 
+from django_stampede.conf.pages import site_settings
 from django_stampede.core.capture import Tracer
 from django_stampede.hooks.objects import unwatched
 from django_stampede.hooks.request import EVERY, HEADER_MEMOS, OWN_PREFIXES, STOCK_ATTRIBUTES
 from django_stampede.hooks.stack import calling_line, objects_being_memoized
+from django_stampede.visitor.attributes import describe, is_variable
 from django_stampede.visitor.inputs import (
+    HOST,
+    PARAMETER,
+    PATH,
     PLAIN_SCOPE_KEYS,
+    QUERY,
     SCOPE,
+    URL,
     Input,
     Read,
-    describe,
     is_covered,
 )
 from django_stampede.visitor.summary import summarize
@@ -26,19 +32,39 @@ _SCOPE_AS_META = {
     "cookies": "HTTP_COOKIE", "session": "HTTP_COOKIE", "user": "HTTP_COOKIE",
 }  # fmt: skip
 _SHARED_SCOPE_KEYS = frozenset({*PLAIN_SCOPE_KEYS, "method", "query_string"})
+# The keys of META and of the scope that hold a part of the URL.
+_AS_URL = {
+    **dict.fromkeys(("HTTP_HOST", "SERVER_NAME", "SERVER_PORT", "wsgi.url_scheme"), (HOST,)),
+    **dict.fromkeys(("scheme", "server"), (HOST,)),
+    **dict.fromkeys(("PATH_INFO", "path", "raw_path"), (PATH,)),
+    **dict.fromkeys(("QUERY_STRING", "query_string"), (QUERY,)),
+    **dict.fromkeys(("RAW_URI", "REQUEST_URI"), (PATH, QUERY)),
+}
+# For a build whose key has the URL: it read the query as a whole, with any ignored parameters.
+WHOLE_QUERY = Input("scope", "query_string")
 
 
 class Reads:
     """Is told of each use of the request from its making on, and keeps the first of each."""
 
     def __init__(
-        self, request: HttpRequest, tracer: Tracer | None = None, locate: Locate = calling_line
+        self,
+        request: HttpRequest,
+        variables: Mapping[str, object],
+        *,
+        varies_on_url: bool = False,
+        tracer: Tracer | None = None,
+        locate: Locate = calling_line,
     ) -> None:
+        """Only a fragment `varies_on_url`. A page's key has it, and a value's is the caller's."""
         self._request = request
+        self._varies_on_url = varies_on_url
         self._tracer = tracer
         self._locate = locate
         # What the build itself puts on the request is no input.
         self._before = vars(request).copy()
+        self._variables = variables
+        self.watched_variables: frozenset[str] = frozenset()
         self._inputs: dict[Input, Read] = {}
         # What logging read does not count, unless it left a memo that the build goes on to use.
         self._logged: dict[Input, Read] = {}
@@ -59,17 +85,39 @@ class Reads:
             if self._logged and not self._locate():
                 self._memos.add(name)
             return
+        if kind == "path":
+            kind, name = "attribute", PATH
+        elif kind == "query":
+            kind, name = "attribute", PARAMETER + name if name else QUERY
+        if kind == "attribute" and name.startswith(URL) and not self._counts_in_url(name):
+            if name == QUERY:
+                self._note_first(*WHOLE_QUERY)
+            return
         if self._tracer and self._locate():
             self._tracer.note(kind, name)
         if kind == "attribute":
             self._note_attribute(name)
-        elif (kind, name) not in self._inputs:
-            inputs, line = self._reader()
-            inputs.setdefault(Input(kind, name), Read(line))
+        else:
+            self._note_first(kind, name)
+        if kind in ("header", "scope"):
+            for part in _AS_URL.get(name, ()):
+                self.note("attribute", part)
         if kind == "scope" and name in _SCOPE_AS_META:
             self.note("header", _SCOPE_AS_META[name])
         elif kind == "scope" and name not in _SHARED_SCOPE_KEYS:
             self.note("attribute", SCOPE + name)
+
+    def _counts_in_url(self, name: str) -> bool:
+        """A page's key leaves campaign parameters out, so one that is asked for by name counts."""
+        if self._varies_on_url:
+            return True
+        parameter = name.removeprefix(PARAMETER)
+        return parameter != name and bool(site_settings().ignore_params.match(parameter))
+
+    def _note_first(self, kind: str, name: str) -> None:
+        if (kind, name) not in self._inputs:
+            inputs, line = self._reader()
+            inputs.setdefault(Input(kind, name), Read(line))
 
     def _reader(self) -> tuple[dict[Input, Read], str]:
         """Where the present read belongs, and its line."""
@@ -87,7 +135,9 @@ class Reads:
             self._used.update((name, id(vars(self._request).get(name, self))))
         if self._was_assigned(name) or is_covered(name):
             return
-        value = describe(self._before, name)
+        value = describe(
+            self._request, name, self._variables if is_variable(name) else self._before
+        )
         if name == "htmx" and value.kind == "object":  # django-htmx's only wraps headers
             return
         inputs.setdefault(Input("attribute", name), Read(line, value))
@@ -106,7 +156,7 @@ class Reads:
             # A list or a dict may have been changed in place.
             if self._was_assigned(name) or (read and read.value.kind == "data"):
                 with unwatched():
-                    now = describe(attributes, name)
+                    now = describe(self._request, name, attributes)
                 if now.kind in ("data", "model") and not (read and read.value == now):
                     written.add(name)
         return written

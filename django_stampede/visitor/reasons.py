@@ -12,15 +12,19 @@ from typing import Literal, NamedTuple
 from django_stampede.conf.pages import MAX_BODY, session_cookie, site_settings
 from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED
 from django_stampede.hooks.request import EVERY, header_name, meta_name
+from django_stampede.visitor.attributes import is_variable
 from django_stampede.visitor.audience import ATTRIBUTE, Dependence
 from django_stampede.visitor.identity import MESSAGES_COOKIE
 from django_stampede.visitor.inputs import (
+    LAZY,
     MESSAGE_ADDED,
     MESSAGES,
+    PARAMETER,
     PERSONAL_PART,
     SESSION,
     SESSION_CHANGE,
     USER,
+    VIEW_STATE,
     Input,
     Inputs,
 )
@@ -94,6 +98,8 @@ class Reason:
     def fragment_remedy(self) -> str:
         if self.move == "read" and not self.is_logged:
             return "Put that part in {% nocache %}, or add what it reads to its vary values."
+        if self.effect == "splits":
+            return "If that is meant, add it to the fragment's vary values."
         return self.remedy.replace("the view's vary_on", "its vary values") or _MOVE_OUT
 
 
@@ -114,7 +120,18 @@ class Finding(NamedTuple):
         return [Input(kind, names.get(name, name)) for kind, name in self.reason.events]
 
     def fill_in(self, text: str) -> str:
+        text = text.replace("{attribute}", _in_words(self.name))
         return text.replace("{name!r}", repr(self.shown_name)).replace("{name}", self.shown_name)
+
+
+def _in_words(attribute: str) -> str:
+    if attribute == VIEW_STATE:
+        return "what its view's setup() or dispatch() put on the view"
+    if attribute.startswith(PARAMETER):
+        return f"the parameter {attribute.removeprefix(PARAMETER)!r}"
+    if is_variable(attribute):
+        return f"the thread-local or context variable {attribute}"
+    return f"request.{attribute}"
 
 
 def findings_in(evidence: Evidence, *effects: Effect) -> list[Finding]:
@@ -156,7 +173,7 @@ def _variant_attributes(evidence: Evidence) -> list[str]:
     for name in (name[1:] for name in evidence.dependence.vary if name[0] == ATTRIBUTE):
         value = evidence.inputs[Input("attribute", name)].value
         is_memo = name.startswith("_") and value.spelled in ("", "None")
-        if value.kind not in ("lazy", "object") and not is_memo:
+        if value != LAZY and value.kind != "object" and not is_memo:
             found.append(name)
     return found
 
@@ -354,7 +371,7 @@ REASONS: dict[str, Reason] = {
     ),
     "request-attribute": Reason(
         "request-attribute", "stops", lambda e: e.dependence.objects,
-        "It reads request.{name} outside any hole.",
+        "It reads {attribute} outside any hole.",
         "If it gives every visitor the same page, add {name!r} to "
         'STAMPEDE_PAGES["SHARED_ATTRIBUTES"]. If not, read it only inside {% nocache %}, or in the '
         "view's vary_on.",
@@ -419,12 +436,12 @@ REASONS: dict[str, Reason] = {
     # There is one for each value.
     "variant-attribute": Reason(
         "variant", "splits", _variant_attributes,
-        "It has a page for each value of request.{name}.",
+        "It is stored once for each value of {attribute}.",
         _if_unchanged("SHARED_ATTRIBUTES"), [("attribute", "{name}")], is_logged=True,
     ),
     "variant-header": Reason(
         "variant", "splits", _variant_headers,
-        "It has a page for each value of the header {name!r}, which it reads.",
+        "It is stored once for each value of the header {name!r}, which it reads.",
         _if_unchanged("IGNORE_HEADERS"), [("header", "{name}")], is_logged=True,
     ),
     "own-vary": Reason(

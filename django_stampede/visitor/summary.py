@@ -18,6 +18,7 @@ from django_stampede.hooks import private
 from django_stampede.hooks.objects import unwatched
 from django_stampede.hooks.request import EVERY
 from django_stampede.keying import Unkeyable, digest, spell
+from django_stampede.visitor.attributes import describe_now
 from django_stampede.visitor.audience import can_differ
 from django_stampede.visitor.identity import has_pending_messages, has_session, has_session_key
 from django_stampede.visitor.inputs import (
@@ -26,7 +27,6 @@ from django_stampede.visitor.inputs import (
     SESSION_CHANGE,
     Input,
     Inputs,
-    describe,
     header_value,
 )
 
@@ -40,29 +40,39 @@ class VisitorSummary(NamedTuple):
     before: str
     # The same once the build had evaluated lazy attributes, and left its memos on the request.
     after: str
+    watched: frozenset[str] = frozenset()  # of a fragment: see state.py
 
     def dumps(self) -> bytes:
         inputs = [[*each, each in self.keyed] for each in self.inputs]
-        return json.dumps([inputs, self.before, self.after], separators=(",", ":")).encode()
+        return json.dumps(
+            [inputs, self.before, self.after, sorted(self.watched)], separators=(",", ":")
+        ).encode()
 
 
 @lru_cache(maxsize=1024)
 def load_summary(stored: bytes) -> VisitorSummary:
-    listed, before, after = json.loads(stored)
+    listed, before, after, watched = json.loads(stored)
     inputs = tuple(Input(kind, name) for kind, name, _ in listed)
     keyed = frozenset(Input(kind, name) for kind, name, is_keyed in listed if is_keyed)
-    return VisitorSummary(inputs, keyed, before, after)
+    return VisitorSummary(inputs, keyed, before, after, frozenset(watched))
 
 
-def summarize(request: HttpRequest, inputs: Inputs, keyed: Collection[Input] = ()) -> bytes:
+def summarize(
+    request: HttpRequest,
+    inputs: Inputs,
+    keyed: Collection[Input] = (),
+    watched: Collection[str] = (),
+) -> bytes:
     """Empty if nothing was read that can differ between visitors."""
     kept = tuple(sorted(each for each in inputs if can_differ(each) and each not in _EFFECTS))
     has_effects = not _EFFECTS.isdisjoint(inputs)
-    if not (kept or has_effects):
+    if not (kept or has_effects or watched):
         return b""
     before = "" if has_effects else values_digest(request, kept, inputs)
     after = "" if has_effects else values_digest(request, kept)
-    return VisitorSummary(kept, frozenset(kept).intersection(keyed), before, after).dumps()
+    return VisitorSummary(
+        kept, frozenset(kept).intersection(keyed), before, after, frozenset(watched)
+    ).dumps()
 
 
 def values_digest(request: HttpRequest, inputs: Iterable[Input], read: Inputs | None = None) -> str:
@@ -77,7 +87,7 @@ def values_digest(request: HttpRequest, inputs: Iterable[Input], read: Inputs | 
 def _value_of(request: HttpRequest, each: Input, read: Inputs | None) -> object:
     kind, name = each
     if kind == "attribute":
-        return tuple(read[each].value if read else describe(vars(request), name))
+        return tuple(read[each].value if read else describe_now(request, name))
     if kind == "header":
         return sorted(request.headers.items()) if name == EVERY else header_value(request, name)
     if kind == "cookie":

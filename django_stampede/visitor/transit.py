@@ -13,8 +13,6 @@ from django_stampede.visitor.watch import watch_of
 
 # It is given None where no response leaves, as when the client has hung up.
 OnLeave = Callable[[Executor, HttpResponseBase | None], Awaitable[None]]
-# On a request that the cache has made up. It is public, so that other middleware can tell.
-REPLAY = "stampede_replay"
 # On a request: its transit, and None once its response has left.
 _TRANSIT = "_stampede_transit"
 
@@ -65,6 +63,7 @@ def _end(request: HttpRequest, response: HttpResponseBase | None) -> list[OnLeav
     transit: Transit = vars(request)[_TRANSIT]
     vars(request)[_TRANSIT] = transit.earlier
     transit.capture.close(transit.stack)
+    watch_of(request).state.end_of_request()
     if getattr(response, "streaming", False):
         keep_reading(response, transit.capture)
     return transit.on_leave

@@ -1,20 +1,24 @@
 """One watch for each request. It tells the builds that are open of each read of that request."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from django.http import HttpRequest
 
 from django_stampede.core.capture import Capture, current_capture, open_captures
-from django_stampede.hooks import private
+from django_stampede.hooks import events, private
 from django_stampede.hooks.request import WatchedRequest
 from django_stampede.hooks.stack import calling_line
 from django_stampede.runtime.primitives import ForkSafeLock
+from django_stampede.visitor.attributes import WATCH
 from django_stampede.visitor.inputs import PERSONAL_PART
 from django_stampede.visitor.reads import Locate, Reads
+from django_stampede.visitor.state import RequestState
 from django_stampede.visitor.summary import load_summary, values_digest
 
-_WATCH = "_stampede_watch"
+# On a request that the cache has made up. It is public, so that other middleware can tell.
+REPLAY = "stampede_replay"
 # The tasks and threads of one request can start and end builds in any order.
 _changing = ForkSafeLock()
 
@@ -22,19 +26,20 @@ _changing = ForkSafeLock()
 class RequestWatch:
     """The core's `VisitorWatch`. The request is changed only while somebody listens."""
 
-    __slots__ = ("_is_kept_open", "_listeners", "_watched", "request")
+    __slots__ = ("_is_kept_open", "_listeners", "_watched", "request", "state")
 
     def __init__(self, request: HttpRequest) -> None:
         self.request = request
+        self.state = RequestState(request)
         self._watched: WatchedRequest | None = None
         self._is_kept_open = False
         # Each with the capture that must be open for it to hear of a read. None hears of all.
         self._listeners: tuple[tuple[Reads, Capture | None], ...] = ()
 
     @contextmanager
-    def watching(self, capture: Capture) -> Iterator[Reads]:
+    def watching(self, capture: Capture, *, varies_on_url: bool = False) -> Iterator[Reads]:
         """For a value or a fragment, beside which other tasks of the request may be running."""
-        with self._listening(Reads(self.request), capture) as reads:
+        with self._listening(capture, varies_on_url=varies_on_url) as reads:
             capture.watch = self
             capture.visitor = reads
             yield reads
@@ -42,7 +47,7 @@ class RequestWatch:
     @contextmanager
     def watching_page(self, capture: Capture, hidden_headers: Collection[str]) -> Iterator[Reads]:
         """For a page, which depends on whatever is read of its request meanwhile."""
-        with self._listening(Reads(self.request, capture.tracer), None) as reads:
+        with self._listening(None, tracer=capture.tracer) as reads:
             assert self._watched
             capture.watch = self
             capture.visitor = reads
@@ -54,18 +59,27 @@ class RequestWatch:
                 watched.hidden_headers = ()
 
     @contextmanager
-    def listening(self, locate: Locate = calling_line) -> Iterator[Reads]:
+    def listening(
+        self, locate: Locate = calling_line, *, varies_on_url: bool = False
+    ) -> Iterator[Reads]:
         """For code that is no build, such as a `vary_on` function."""
-        with self._listening(Reads(self.request, locate=locate), None) as reads:
+        with self._listening(None, locate=locate, varies_on_url=varies_on_url) as reads:
             yield reads
 
     @contextmanager
-    def _listening(self, reads: Reads, capture: Capture | None) -> Iterator[Reads]:
+    def _listening(self, capture: Capture | None, **options: Any) -> Iterator[Reads]:
+        variables = self.state.now()
+        reads = Reads(self.request, variables, **options)
         with _changing.current:
             self._start().drop_memos()
             self._listeners += ((reads, capture),)
         try:
-            yield reads
+            with ExitStack() as undo:
+                is_replay = REPLAY in vars(self.request)
+                reads.watched_variables, assumed = self.state.watch(variables, undo, is_replay)
+                for name in assumed:
+                    reads.note("attribute", name)
+                yield reads
         finally:
             with _changing.current:
                 self._listeners = tuple(each for each in self._listeners if each[0] is not reads)
@@ -75,7 +89,7 @@ class RequestWatch:
 
     def _start(self) -> WatchedRequest:
         if self._watched is None:
-            self._watched = WatchedRequest(self.request, self._note)
+            self._watched = WatchedRequest(self.request, self.note)
         return self._watched
 
     def keep_open(self) -> None:
@@ -95,7 +109,7 @@ class RequestWatch:
             return [reads for reads, _ in self._listeners]
         return [reads for reads, needed in self._listeners if needed is None or needed in captures]
 
-    def _note(self, kind: str, name: str) -> None:
+    def note(self, kind: str, name: str) -> None:
         for reads in self._hearing():
             reads.note(kind, name)
 
@@ -114,9 +128,9 @@ class RequestWatch:
 
 def watch_of(request: HttpRequest) -> RequestWatch:
     request = private.unwrap_drf_request(request)
-    watch: RequestWatch | None = vars(request).get(_WATCH)
+    watch: RequestWatch | None = vars(request).get(WATCH)
     if watch is None or watch.request is not request:  # a copy of a request has the original's
-        watch = vars(request)[_WATCH] = RequestWatch(request)
+        watch = vars(request)[WATCH] = RequestWatch(request)
     return watch
 
 
@@ -124,3 +138,19 @@ def current_request() -> HttpRequest | None:
     capture = current_capture()
     watch = capture.watch if capture else None
     return watch.request if isinstance(watch, RequestWatch) else None
+
+
+def _on_variable_read(name: str) -> None:
+    capture = current_capture()
+    if capture and isinstance(capture.watch, RequestWatch):
+        capture.watch.note("attribute", name)
+
+
+def _on_view_starting() -> None:
+    capture = current_capture()
+    if capture and isinstance(capture.watch, RequestWatch):
+        capture.watch.state.end_of_middleware()
+
+
+events.variable_read.append(_on_variable_read)
+events.view_starting.append(_on_view_starting)

@@ -1,16 +1,19 @@
 """A fragment is shared as a page with the same reads would be, also in an uncached view."""
 
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
 from django.contrib import messages
 from django.contrib.auth.models import Group, Permission, User
 from django.http import HttpResponse
+from django.template import Node
+from django.utils.functional import SimpleLazyObject
 
 from tests.support.callers import Loader, results, spawn
 from tests.support.internals import wait_for_waiters
 from tests.support.layers import add_layer, sets, warnings_in
-from tests.support.site import Site, template
+from tests.support.site import Site, template, urlpatterns
 
 
 @pytest.fixture
@@ -144,3 +147,77 @@ def test_who_waited_for_another_visitors_render_does_not_get_it(site, cache):
     wait_for_waiters(cache, 1)
     load.finish()
     assert [answer.text for answer in results([first, second])] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ request.GET.q }}",
+        "{{ request.get_full_path }}",
+        "{{ request.GET.urlencode }}",
+        "{{ request.build_absolute_uri }}",
+    ],
+)
+def test_one_that_reads_the_url_gets_a_copy_for_each(site, body, caplog):
+    load = serve(site, body)
+    assert ([site.get(f"/page/?q={q}").text[-1] for q in "abab"], load.runs) == (list("abab"), 2)
+    (warning,) = warnings_in(caplog)
+    assert "vary values" in warning
+
+
+def test_one_that_reads_the_host_gets_a_copy_for_each(site):
+    serve(site, "{{ request.get_host }}")
+    hosts = ["a.example", "b.example"]
+    assert [site.get(host=host).text for host in hosts] == hosts
+
+
+def test_the_url_tag_does_not_tie_one_to_its_path(site):
+    load = serve(site, "{% url 'home' %}")
+    site.route(urlpatterns[0].callback, "other/")
+    urlpatterns[0].name = "home"
+    assert ([site.get(url).text for url in ("/page/", "/other/")], load.runs) == (["/page/"] * 2, 1)
+
+
+def eager(request):
+    return {"theme": request.COOKIES.get("theme", "")}
+
+
+def lazy(request):
+    return {"lazy_theme": SimpleLazyObject(lambda: request.COOKIES.get("theme", ""))}
+
+
+def harmless(request):
+    return {"shop": "Teas"}
+
+
+class Flattening(Node):
+    def render(self, context):
+        return template("{{ theme }}").render(context.flatten())
+
+
+@pytest.fixture
+def processors(settings):
+    engine = deepcopy(settings.TEMPLATES[0])
+    names = "eager", "lazy", "harmless"
+    engine["OPTIONS"]["context_processors"] += [f"{__name__}.{name}" for name in names]
+    settings.TEMPLATES = [engine]
+
+
+@pytest.mark.parametrize("body", ["{{ theme }}", "{{ lazy_theme }}", "{{ flattened }}"])
+def test_a_processors_variable_counts_as_what_that_processor_read(site, processors, body):
+    compiled = template(
+        "{% load stampede %}{% if lazy_theme %}{% endif %}"
+        f"{{% cache_flexible 60 600 side %}}{body}{{% endcache_flexible %}}"
+    )
+    if "flattened" in body:
+        compiled.template.nodelist[-1].nodelist[:] = [Flattening()]
+    site.route(lambda request: HttpResponse(compiled.render({}, request)))
+    themes = ["dark", "", "light", ""]
+    visitors = [site.visitor(**({"theme": theme} if theme else {})) for theme in themes]
+    assert [each.get().text for each in visitors] == themes
+
+
+def test_another_processors_reads_do_not_count(site, processors):
+    load = serve(site, "{{ shop }}")
+    assert {site.visitor(theme=theme).get().text for theme in ("dark", "light")} == {"Teas"}
+    assert load.runs == 1

@@ -156,8 +156,10 @@ class ReadsAValue(MiddlewareMixin):
 def test_builds_inside_a_replay_use_its_permit(site, capped, replay):
     site.outer(ReadsAValue)
     answers = iter(["first", "second"])
-    site.page(lambda request: capped.remember("part", 0, lambda: next(answers), wait=0))
+    site.page(lambda r: r.get_full_path() and capped.remember("part", 0, answers.__next__, wait=0))
     if replay == "awaited":
+        with capture_refreshes(execute=False):
+            site.get("/page/?utm_source=mail")
         assert status(site.get("/page/?utm_source=mail")) == "fwd=uri-miss; stored"
     else:
         site.get()

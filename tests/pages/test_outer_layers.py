@@ -18,7 +18,7 @@ from tests.support.departures import as_another_process, waiting_for_departures
 from tests.support.layers import add_layer, sets, warnings_in
 from tests.support.site import is_hit, status
 
-unseen = threading.local()
+device_by_thread = {}
 
 
 def varies_by_device(site, gate=None, at_gate=None):
@@ -30,8 +30,11 @@ def varies_by_device(site, gate=None, at_gate=None):
         assert gate is None or gate.wait(PATIENCE)
         patch_vary_headers(response, ["X-Device"])
 
-    add_layer(site, lambda r: setattr(unseen, "device", r.headers.get("X-Device", "")), after)
-    return site.page(lambda request: unseen.device)
+    def before(request):
+        device_by_thread[threading.get_ident()] = request.headers.get("X-Device", "")
+
+    add_layer(site, before, after)
+    return site.page(lambda request: device_by_thread[threading.get_ident()])
 
 
 def test_an_attribute_with_a_later_vary_gives_a_page_per_device(site):

@@ -95,7 +95,8 @@ def stale_page(site, value, **headers):
 current_visitor = contextvars.ContextVar("current_visitor", default=None)
 
 
-def test_a_refresh_is_a_new_anonymous_request_that_nobody_waits_for(site, cache):
+def test_a_refresh_is_a_new_anonymous_request_that_nobody_waits_for(site, cache, settings):
+    settings.STAMPEDE_PAGES = {"SHARED_ATTRIBUTES": [f"{__name__}.current_visitor"]}
     page = stale_page(
         site,
         lambda r: f"{translation.get_language()} {current_visitor.get()}",

@@ -99,18 +99,9 @@ def test_visitors_who_differ_in_nothing_that_matters_share_one_render(site):
         site.get("/page/?a=1&b=2&gclid=7", accept_encoding="gzip ,  br"),
         site.visitor(_ga="GA1.2").get("/page/?a=%31&b=2", accept_encoding="gzip, br"),
     ]
-    if not is_hit(answers[1]):  # the clean replay could not know which encoding to ask for
-        assert page.runs == 2
+    assert page.runs == 2  # the first visitor's own, which shows the parameter, and a clean one
     assert all(map(is_hit, answers[2:]))
     assert not any(b"mail" in gzip.decompress(answer.content) for answer in answers[1:])
-
-
-def test_a_request_with_ignored_parameters_is_filled_by_a_clean_replay(site):
-    page = site.page(lambda request: request.get_full_path())
-    first = site.get("/page/?utm_source=mail&a=1")
-    assert (first.content, status(first)) == (b"/page/?a=1", "fwd=uri-miss; stored")
-    assert is_hit(site.get("/page/?a=1"))
-    assert page.runs == 1
 
 
 def test_a_request_with_ignored_parameters_reaches_an_uncacheable_view_intact(site):

@@ -19,8 +19,7 @@ from django_stampede.pages.keys import Address, has_token, public_path
 from django_stampede.pages.replay import on_own_thread
 from django_stampede.runtime.executors import running_loop
 from django_stampede.visitor.audience import PRESENTATION
-from django_stampede.visitor.transit import REPLAY
-from django_stampede.visitor.watch import current_request
+from django_stampede.visitor.watch import REPLAY, current_request
 
 LONGEST_RENDER = 60
 # No cache takes part in these, so their views need not be safe to repeat.

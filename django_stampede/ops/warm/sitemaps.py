@@ -22,7 +22,7 @@ from django_stampede.ops.warm.report import WarmResult
 from django_stampede.ops.warm.urls import BadSource, Url, parse_url
 from django_stampede.pages.replay import send_replay
 from django_stampede.pages.visit import Replay, ReplayTarget
-from django_stampede.visitor.transit import REPLAY
+from django_stampede.visitor.watch import REPLAY
 
 # The limits of the sitemap protocol, for one file.
 MAX_URLS = 50_000

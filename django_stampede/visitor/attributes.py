@@ -1,0 +1,138 @@
+"""The values of a request's attributes, and of what counts as one, in a form to compare."""
+
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from django.contrib.sessions.backends.base import SessionBase
+from django.db.models import Model
+from django.http import HttpRequest
+from django.utils.functional import LazyObject, Promise, SimpleLazyObject
+
+from django_stampede.hooks import private
+from django_stampede.hooks.objects import unwatched
+from django_stampede.hooks.variables import UNNAMED
+from django_stampede.keying import Unkeyable, dotted_name, spell
+from django_stampede.visitor.inputs import (
+    ABSENT,
+    HOST,
+    LAZY,
+    PARAMETER,
+    PATH,
+    QUERY,
+    SCOPE,
+    URL,
+    AttributeValue,
+)
+
+# On a request: its watch.
+WATCH = "_stampede_watch"
+_DEEPEST_CLOSURE = 8
+
+
+def is_variable(attribute: str) -> bool:
+    return "." in attribute and not attribute.startswith((SCOPE, URL))
+
+
+def describe(request: HttpRequest, name: str, attributes: Mapping[str, object]) -> AttributeValue:
+    """`attributes` has the request's, or for a variable's name the variables' values."""
+    if name.startswith(URL):
+        with unwatched():
+            return _describe_url(request, name)
+    if name.startswith(SCOPE):
+        scope = attributes.get("scope")
+        attributes = dict(dict.items(scope)) if isinstance(scope, dict) else {}
+        name = name.removeprefix(SCOPE)
+    if name not in attributes:
+        return ABSENT
+    if name.startswith(UNNAMED):
+        return AttributeValue("object")
+    return describe_value(request, attributes[name])
+
+
+def _describe_url(request: HttpRequest, name: str) -> AttributeValue:
+    if name == PATH:
+        return AttributeValue("data", request.path)
+    if name == HOST:
+        keys = "HTTP_HOST", "HTTP_X_FORWARDED_HOST", "HTTP_X_FORWARDED_PORT"
+        host = [request.META.get(key) for key in keys]
+        # The server's own name differs between hosts, and counts only where the client sent none.
+        server = None if host[0] else [request.META.get(f"SERVER_{n}") for n in ("NAME", "PORT")]
+        return AttributeValue("data", repr((request.scheme, host, server)))
+    if name == QUERY:
+        return AttributeValue("data", request.META.get("QUERY_STRING", ""))
+    values = request.GET.getlist(name.removeprefix(PARAMETER))
+    return AttributeValue("data", repr(values)) if values else ABSENT
+
+
+def describe_value(request: HttpRequest, value: object) -> AttributeValue:
+    if _is_watched_anyway(request, value):
+        return LAZY
+    if private.is_unevaluated(value) or issubclass(type(value), Promise):
+        try:
+            return AttributeValue("lazy", _spell_given(request, private.given_to_lazy(value)))
+        except Exception:
+            return AttributeValue("object", dotted_name(type(value)))
+    value = private.unwrap_lazy(value)
+    try:
+        return AttributeValue("model" if isinstance(value, Model) else "data", spell(value))
+    except Exception:  # Unkeyable, but also a cycle, or a lazy part that raises
+        return AttributeValue("object", dotted_name(type(value)))
+
+
+def _is_watched_anyway(request: HttpRequest, value: object) -> bool:
+    """The request, and those of its parts whose uses are seen under any name."""
+    if issubclass(type(value), HttpRequest):
+        return vars(value).get(WATCH) is vars(request).get(WATCH)  # true of a copy too
+    is_watched_in_place = issubclass(type(value), (SimpleLazyObject, SessionBase))
+    own = vars(request)
+    return is_watched_in_place and (value is own.get("user") or value is own.get("session"))
+
+
+def _spell_given(request: HttpRequest, given: Any, depth: int = 0) -> str:
+    """What a lazy object closed over, such as a cookie that middleware had read. It may raise.
+
+    Code and middleware are the same for each request, and are left out.
+    """
+    kind = type(given)
+    parts: Iterable[object]
+    if depth > _DEEPEST_CLOSURE:
+        raise Unkeyable("It closes over too much.")
+    if kind is FunctionType:
+        cells = zip(given.__code__.co_freevars, given.__closure__ or (), strict=True)
+        held = [v for name, c in cells if name != "get_response" for v in private.contents_of(c)]
+        defaults = *(given.__defaults__ or ()), *(given.__kwdefaults__ or {}).values()
+        parts = [each for each in (*held, *defaults) if each is not given]
+    elif kind is partial:
+        parts = given.func, *given.args, *given.keywords.values()
+    elif kind is MethodType or kind is BuiltinMethodType:
+        parts = (given.__self__,)
+    elif kind is tuple:
+        parts = given
+    elif kind is ContextVar:
+        parts = (given.get(None),)
+    elif kind is ModuleType or issubclass(kind, type) or _is_middleware(given):
+        return ""
+    else:
+        value = describe_value(request, given)
+        if value.kind == "object":
+            raise Unkeyable(value.spelled)
+        return value.spelled
+    spelled = [_spell_given(request, part, depth + 1) for part in parts]
+    return ",".join(spelled) if any(spelled) else ""
+
+
+def _is_middleware(value: object) -> bool:
+    return not issubclass(type(value), LazyObject) and "get_response" in getattr(
+        value, "__dict__", ()
+    )
+
+
+def describe_now(request: HttpRequest, name: str) -> AttributeValue:
+    attributes = vars(request)
+    if is_variable(name):
+        watch = attributes.get(WATCH)
+        return describe(request, name, watch.state.now() if watch else {})
+    return describe(request, name, attributes)

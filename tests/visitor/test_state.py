@@ -1,0 +1,285 @@
+"""State that middleware passes to the view past the request."""
+
+import contextvars
+import logging
+import sys
+import threading
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+from asgiref.local import Local
+from asgiref.sync import sync_to_async
+from django.contrib.auth.models import Group
+from django.http import HttpResponse
+from django.utils.decorators import method_decorator
+from django.utils.functional import SimpleLazyObject
+from django.views import View
+
+from django_stampede import cache_exempt, cache_flexible
+from django_stampede.testing import capture_refreshes
+from tests.support.layers import add_layer, sets, warnings_in
+from tests.support.site import is_hit, status, template
+
+thread_local, asgiref_local, critical_local = threading.local(), Local(), Local(True)
+variable = contextvars.ContextVar("tenant", default=None)
+bound = contextvars.ContextVar("bound", default=None)
+get_bound = bound.get
+
+
+class Holder:
+    local = threading.local()
+
+
+def through_attribute(local):
+    def write(value):
+        if value is not None:
+            local.tenant = value
+        elif hasattr(local, "tenant"):
+            del local.tenant
+
+    return write, lambda: getattr(local, "tenant", None)
+
+
+WAYS = {
+    "thread-local": through_attribute(thread_local),
+    "class attribute": through_attribute(Holder.local),
+    "asgiref": through_attribute(asgiref_local),
+    "thread-critical": through_attribute(critical_local),
+    "context variable": (variable.set, lambda: variable.get()),
+    "bound get": (bound.set, lambda: get_bound()),
+}
+each_way = pytest.mark.parametrize("way", WAYS)
+two_sites = pytest.mark.parametrize(
+    ("through", "flavour"), [("decorator", "sync"), ("middleware", "async")]
+)
+
+
+@pytest.fixture(autouse=True)
+def no_leftovers():
+    yield
+    for write, _ in WAYS.values():
+        write(None)
+
+
+def passes(site, way, make=lambda tenant: tenant):
+    """Middleware passes X-Tenant on, and leaves it there. Gives the function that reads it."""
+    write, read = WAYS[way]
+
+    def before(request):
+        tenant = request.headers.get("X-Tenant")
+        write(tenant and make(sys.intern(tenant)))
+
+    add_layer(site, before)
+    return read
+
+
+def texts(site, tenants):
+    return [site.get(**({"x_tenant": t} if t != "-" else {})).text for t in tenants]
+
+
+@each_way
+def test_plain_data_that_a_page_reads_makes_a_variant(site, way, caplog):
+    read = passes(site, way)
+    page = site.page(lambda request: read())
+    assert (texts(site, "aabab"), page.runs) == (list("aabab"), 2)
+    (warning,) = warnings_in(caplog)
+    assert "test_state." in warning and "SHARED_ATTRIBUTES" in warning
+
+
+@each_way
+@two_sites
+def test_a_page_that_found_it_unset_is_not_for_those_who_have_it(site, way):
+    read = passes(site, way)
+    site.page(lambda request: read() or "-")
+    assert texts(site, "--a-b-a") == list("--a-b-a")
+    assert is_hit(site.get()) and is_hit(site.get(x_tenant="a"))
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "bound get"])
+@two_sites
+def test_state_that_only_logging_reads_costs_no_hits(site, way, caplog):
+    read, logger = passes(site, way), logging.Logger("shop")
+    logger.addFilter(lambda record: read())
+    logger.addHandler(logging.NullHandler())
+    page = site.page(lambda request: logger.warning("rendering") or "page")
+    assert (set(texts(site, "abc-d")), page.runs) == ({"page"}, 1)
+    assert not warnings_in(caplog)
+
+
+@each_way
+@two_sites
+def test_an_object_is_not_shared_even_if_the_thread_still_had_it(site, way):
+    tenants = {name: SimpleNamespace(name=name) for name in "ab"}
+    read = passes(site, way, tenants.get)
+    site.page(lambda request: read().name)
+    site.route(cache_exempt(lambda request: HttpResponse()), "other/")
+    site.get("/other/", x_tenant="a")
+    assert status(site.get(x_tenant="a")) == "fwd=bypass; detail=request-attribute"
+    assert texts(site, "ba") == list("ba")
+
+
+@two_sites
+def test_a_row_makes_a_variant(site):
+    read = passes(site, "thread-local", lambda pk: Group(pk=pk))
+    page = site.page(lambda request: str(read().pk))
+    assert (texts(site, "1212"), page.runs) == (list("1212"), 2)
+
+
+@pytest.mark.parametrize("kind", [threading.local, Local, partial(contextvars.ContextVar, "own")])
+@two_sites
+def test_a_variable_that_no_module_holds_is_not_shared_once_it_is_read(site, kind):
+    own = kind()
+    is_context = isinstance(own, contextvars.ContextVar)
+    write, read = (own.set, lambda: own.get()) if is_context else through_attribute(own)
+    add_layer(site, lambda request: write(request.headers["X-Tenant"]) and None)
+    site.page(lambda request: read())
+    unread = site.page("plain", at="plain/")
+    assert texts(site, "abab") == list("abab")
+    assert [site.get("/plain/", x_tenant=t).text for t in "ab"] == ["plain"] * 2
+    assert unread.runs == 1
+
+
+@two_sites
+def test_a_wrapper_around_django_may_set_it(site):
+    page = site.page(lambda request: thread_local.tenant)
+
+    def get(tenant):
+        thread_local.tenant = tenant
+        return site.get().text
+
+    assert ([get(tenant) for tenant in "abab"], page.runs) == (list("abab"), 2)
+
+
+@two_sites
+def test_what_a_library_keeps_for_each_thread_costs_no_hits(site):
+    def uses_connection(request):
+        if not hasattr(thread_local, "connection"):
+            thread_local.connection = SimpleNamespace()
+        return type(thread_local.connection).__name__
+
+    pages = [site.page(uses_connection, at=at) for at in ("a/", "b/")]
+    assert [is_hit(site.get(url)) for url in ("/a/", "/b/", "/a/", "/b/")] == [0, 0, 1, 1]
+    assert [page.runs for page in pages] == [1, 1]
+
+
+@pytest.mark.django_db
+@two_sites
+def test_the_request_itself_in_a_thread_local_is_watched_as_ever(site):
+    add_layer(site, lambda request: setattr(thread_local, "tenant", request))
+    site.page(lambda request: str(thread_local.tenant.user))
+    site.get()
+    assert (is_hit(site.get()), site.visitor("ann").get().text) == (True, "ann")
+
+
+@pytest.mark.parametrize("way", ["context variable", "asgiref"])
+def test_an_async_view_and_its_threads_are_seen(site, way):
+    read = passes(site, way)
+
+    async def view(request):
+        return HttpResponse(await sync_to_async(read, thread_sensitive=False)())
+
+    site.cached(view)
+    assert texts(site, "aabb") == list("aabb")
+    assert is_hit(site.get(x_tenant="a"))
+
+
+@each_way
+@pytest.mark.parametrize(("through", "flavour"), [("decorator", "sync"), ("decorator", "async")])
+def test_a_fragment_in_an_uncached_view_follows_it_too(site, way):
+    read = passes(site, way)
+    source = "{% load stampede %}{% cache_flexible 60 600 f %}{{ read }}{% endcache_flexible %}"
+    context = {"read": lambda: read() or "-"}
+    site.route(lambda request: HttpResponse(template(source).render(context, request)))
+    assert texts(site, "-ab-ab") == list("-ab-ab")
+
+
+@pytest.mark.django_db(transaction=True)
+@two_sites
+def test_state_that_only_members_have_does_not_keep_them_from_a_guests_page(site):
+    write = WAYS["thread-local"][0]
+    add_layer(site, lambda request: write(request.COOKIES.get("sessionid")))
+    site.page()
+    site.get()
+    with capture_refreshes():
+        site.visitor("ann").get()
+    assert is_hit(site.visitor("bob").get()) and is_hit(site.get())
+
+
+def test_watching_leaves_tracers_and_profilers_alone(site):
+    read = passes(site, "context variable")
+    site.page(lambda request: f"{read()} {sys.gettrace()} {sys.getprofile()}")
+    assert site.get(x_tenant="a").text == f"a {sys.gettrace()} {sys.getprofile()}"
+    assert "django_stampede" not in repr(contextvars.ContextVar.get)
+
+
+def closure(currency):
+    return SimpleLazyObject(lambda: currency)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        closure,
+        lambda currency: SimpleLazyObject(partial(str, currency)),
+        lambda currency: SimpleLazyObject(currency.lower),
+        lambda currency: SimpleLazyObject(lambda c=currency: c),
+        lambda currency: variable.set(currency) and SimpleLazyObject(variable.get),
+        lambda currency: closure(closure(currency)),
+    ],
+)
+@two_sites
+def test_what_a_lazy_attribute_closed_over_makes_a_variant(site, make):
+    add_layer(site, sets("currency", lambda request: make(request.headers["X-Tenant"])))
+    page = site.page(lambda request: str(request.currency))
+    assert (texts(site, "abab"), page.runs) == (list("abab"), 2)
+
+
+@two_sites
+def test_a_lazy_attribute_that_closed_over_an_object_is_not_shared(site):
+    def lazy(request):
+        basket = SimpleNamespace(owner=request.headers["X-Tenant"])
+        return SimpleLazyObject(lambda: basket.owner)
+
+    add_layer(site, sets("owner", lazy))
+    site.page(lambda request: str(request.owner))
+    assert texts(site, "abab") == list("abab")
+
+
+@two_sites
+def test_the_requests_own_dict_is_no_way_round(site):
+    add_layer(site, sets("tenant", lambda request: request.headers["X-Tenant"]))
+    site.page(lambda request: vars(request)["tenant"])
+    assert texts(site, "abab") == list("abab")
+
+
+@pytest.mark.parametrize("method", ["dispatch", "get"])
+@pytest.mark.parametrize("wrap", [str, lambda text: SimpleNamespace(text=text)])
+@pytest.mark.parametrize("through", ["decorator"])
+def test_what_setup_read_counts_where_only_a_method_is_decorated(site, method, wrap):
+    @method_decorator(cache_flexible(60), name=method)
+    class Page(View):
+        extra = None
+
+        def setup(self, request, *args, **kwargs):
+            super().setup(request, *args, **kwargs)
+            if "X-Tenant" in request.headers:
+                self.tenant = wrap(request.headers["X-Tenant"])
+
+        def get(self, request):
+            tenant = getattr(self, "tenant", "-")
+            return HttpResponse(getattr(tenant, "text", tenant))
+
+    site.route(Page.as_view(extra=object()))
+    assert texts(site, "-ab-ab") == list("-ab-ab")
+    assert (is_hit(site.get()), is_hit(site.get(x_tenant="a"))) == (True, wrap is str)
+
+
+@pytest.mark.parametrize("through", ["decorator"])
+def test_two_views_from_one_factory_have_pages_of_their_own(site):
+    def view_for(text):
+        return cache_flexible(60)(lambda request: HttpResponse(text))
+
+    views = {name: view_for(name) for name in "ab"}
+    site.route(lambda request: views[request.headers["X-Tenant"]](request))
+    assert texts(site, "abab") == list("abab")
