@@ -211,6 +211,7 @@ async def _serve_from(handle: Handle, loader: "_FragmentLoader", found: Found) -
 
     own_render: _Judged | None = answer.outcome
     # Race: this visitor waited for another's render. Only now is it known whom that is for.
+    # Test: test_who_waited_for_another_visitors_render_does_not_get_it
     is_shown = answer.entry is not None and loader.shows(answer.entry)
     if own_render is None and answer.entry and answer.value is not MARKER and not is_shown:
         return answer.entry

@@ -33,6 +33,7 @@ def reader_for(handle: Handle, context: Context, name: str, locale: Locale) -> H
     first_handle, first_build, first_name, reader = known
     # Race: whoever joins a build before its callback starts takes its result. So a build that
     # began during this render must not be made from what was read before it.
+    # Test: test_a_callback_does_not_use_it
     if handle is not first_handle or build is not first_build:
         return handle
     if reader is None:

@@ -80,6 +80,7 @@ async def _invalidate_pages(cache: str | None, soft: bool, *, awaiting: bool) ->
     aliases = [cache] if cache else list(filter(runtime_of, caches))
     # Race: a page in cache A may be rebuilt from an old fragment in B before B is purged. So purge
     # A again.
+    # Test: test_what_is_built_meanwhile_from_another_caches_fragment_goes_too
     for alias in aliases + aliases[:-1]:
         if backend := get_cache_unless_dummy(alias):
             prefixes = URL_TAG_PREFIX, FRAGMENT_TAG_PREFIX

@@ -241,6 +241,7 @@ async def _after_waiting(
             return variant
         return _bypass_for(visit, record)
     # Race: this visitor waited for another's render. Only now is it known whom that is for.
+    # Test: test_a_waiter_checks_that_the_page_is_its_variant
     instead = await _why_not_servable(visit, variant, record)
     if instead:
         return instead

@@ -181,6 +181,7 @@ async def replace_entry(
 ) -> None:
     # Race: an editor drops the page, or another worker replaces it, while its response is on the
     # way out. So only these very bytes are replaced.
+    # Test: test_a_page_that_is_replaced_on_its_way_out_is_not_corrected
     try:
         handle.check([key], options)
         await handle.store.write({key: raw}, ttl, old.fingerprint)

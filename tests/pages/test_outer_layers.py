@@ -173,3 +173,14 @@ def test_requests_that_share_one_thread_do_not_wait_for_each_other(site):
     page = site.page(lambda request: dict.get(request.META, "HTTP_X_DEVICE"))  # past the watch
     assert [answer.content for answer in stampede(get, 4)] == [b"a", b"a", b"a", b"b"]
     assert page.runs == 2
+
+
+def test_a_page_that_is_replaced_on_its_way_out_is_not_corrected(site, cache):
+    def replace_it(request, response):
+        (key,) = cache.keys("stampede.page.*")
+        cache.set(key, "newer")
+
+    add_layer(site, after=replace_it)
+    site.page()
+    site.get()
+    assert list(cache.get_many(cache.keys("stampede.page.*")).values()) == ["newer"]
