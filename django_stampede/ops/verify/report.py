@@ -8,7 +8,7 @@ from typing import Any
 from django_stampede.ops.verify.comparing import Comparison
 from django_stampede.ops.warm.report import MAX_LISTED, printable
 
-MAX_DIFFS_SHOWN = 20
+MAX_DIFFS_SHOWN = 10
 _HEADINGS = {"differs": "DIFFERS", "unstable": "UNSTABLE", "failed": "FAILED"}
 _LEGENDS = {
     "differs": "- without the cache, + with it",
@@ -79,8 +79,6 @@ class VerifyReport:
             if totals.misses:
                 misses = (f"{n} {detail}" for detail, n in Counter(totals.misses).most_common())
                 yield printable(f"No hit for {totals.visitor}: {', '.join(misses)}.")
-        if any("write" in totals.misses for totals in self._totals):
-            yield "Writes are rolled back here. If those make thumbnails, run warm_cache first."
         for result, items in self._listed.items():
             for item in items[:MAX_DIFFS_SHOWN]:
                 yield ""
@@ -90,6 +88,9 @@ class VerifyReport:
         if self.counts["same"] and not (self.counts["differs"] or self.counts["failed"]):
             unstable = self.counts["unstable"]
             yield "\nNo page differs." + (f" {unstable} could not be compared." if unstable else "")
+        if any("write" in totals.misses for totals in self._totals):
+            yield "\nSome pages write to the database, which is rolled back here. If only a"
+            yield "first render does, as for thumbnails, run warm_cache on them and then this again."
 
     def _table(self) -> Iterator[str]:
         rows = [list(_COLUMNS)]

@@ -15,6 +15,7 @@ from django.middleware.csrf import get_token
 from django.template.response import TemplateResponse
 from django.test import AsyncClient
 
+from django_stampede import untracked
 from django_stampede.testing import assert_same_as_uncached, make_stale
 from tests.support.fragments import fragment, source
 from tests.support.layers import add_layer
@@ -47,7 +48,8 @@ def verify(*args):
 
 
 def groups(request):
-    return ",".join(Group.objects.values_list("name", flat=True))
+    with untracked():  # so that a write leaves the page old
+        return ",".join(Group.objects.values_list("name", flat=True))
 
 
 @pytest.mark.parametrize("encoding", ["identity", "gzip"])
@@ -195,6 +197,13 @@ def test_a_refresh_that_it_starts_is_rolled_back_too(site):
     view.value = write
     assert (verify()["visitors"][0]["hits"], Group.objects.count()) == (1, 0)
     assert threads == [threading.get_ident()] * 2
+
+
+def test_a_page_that_writes_is_sent_to_warm_cache(site):
+    site.page(lambda request: Group.objects.get_or_create(name="thumbnail")[0].name)
+    assert "run warm_cache" in run(URL)[0]
+    call_command("warm_cache", url=URL, verbosity=0)
+    assert verify()["visitors"][0]["hits"] == 1
 
 
 def test_a_whole_url_gives_the_site_of_a_sitemap(site):

@@ -127,13 +127,9 @@ def test_on_the_stock_shop_explain_cache_names_each_edit_of_the_recipe(
     assert [name for name, lines in holes if lines.isdisjoint(advised.get(name, ()))] == []
 
     methods = re.findall(r"^    def (\w+)", pieces["caching.py"], re.MULTILINE)
-    functions = {
-        mend: {place["function"] for place in explained.places(found, mend)}
-        for mend in ("Make this lazy", "on_each_visit", "context processor")
-    }
-    assert functions["Make this lazy"] | functions["on_each_visit"] == set(methods)
-    assert functions["on_each_visit"] == {"send_signal"}
-    assert functions["context processor"] == {stock.PROCESSOR.rpartition(".")[2]}
+    functions = {place["function"] for place in explained.places(found, "An installed package")}
+    assert functions == {*methods, stock.PROCESSOR.rpartition(".")[2]}
+    assert explained.places(found, "lazy") == []
 
     advice = explained.advice(found)
     assert [key for key in pages.keys() - {"BYPASS_IF"} if f'["{key}"]' not in advice] == []

@@ -1,9 +1,11 @@
 """Run by tests/sites/test_sites.py."""
 
 import re
+from io import StringIO
 
 import pytest
 from django.contrib.auth.models import User
+from django.core.management import call_command
 from wagtail.contrib.forms.models import FormSubmission
 from wagtail.models import Page, PageViewRestriction
 
@@ -101,3 +103,13 @@ def test_without_the_recipes_holes_explain_cache_names_their_lines(urls, cold, s
     found, lines = report(*pages), enumerate(source.splitlines(), 1)
     personal = {n for n, line in lines if re.search("{% wagtailuserbar|user.is_|in messages", line)}
     assert explained.lines_to_wrap(found) == {name: personal} and len(personal) == 3
+
+
+def test_verify_cache_finds_hits_and_no_difference(urls, cold):
+    warm(urls[:12])
+    pages = (f"http://testserver{url}" for url in urls[:12])
+    call_command("verify_cache", *pages, user=["reader", "editor"], stdout=(out := StringIO()))
+    print(out.getvalue())
+    rows = [line.split() for line in out.getvalue().splitlines()[1:4]]
+    assert [(row[2], row[5]) for row in rows] == [("12", "0")] * 3
+    assert "UNSTABLE" not in out.getvalue()
