@@ -90,7 +90,7 @@ class VerifyReport:
             yield "\nNo page differs." + (f" {unstable} could not be compared." if unstable else "")
         if any("write" in totals.misses for totals in self._totals):
             yield "\nSome pages write to the database, which is rolled back here. If only a"
-            yield "first render does, as for thumbnails, run warm_cache on them and then this again."
+            yield "first render does, as for thumbnails, run warm_cache on them and try again."
 
     def _table(self) -> Iterator[str]:
         rows = [list(_COLUMNS)]

@@ -6,6 +6,7 @@ import threading
 from io import StringIO
 
 import pytest
+from csp.constants import NONCE
 from django.contrib.auth.models import Group, User
 from django.contrib.sessions.models import Session
 from django.core.cache import cache as default_cache
@@ -204,6 +205,26 @@ def test_a_page_that_writes_is_sent_to_warm_cache(site):
     assert "run warm_cache" in run(URL)[0]
     call_command("warm_cache", url=URL, verbosity=0)
     assert verify()["visitors"][0]["hits"] == 1
+
+
+def test_an_async_view(site):
+    async def view(request):
+        with untracked():
+            return HttpResponse(str(await Group.objects.acount()))
+
+    site.cached(view)
+    (totals,) = verify()["visitors"]
+    assert (totals["hits"], totals["queries"], totals["uncached_queries"]) == (1, 0, 1)
+    Group.objects.create(name="new")
+    assert verify()["differs"][0]["lines"] == ["-1", "+0"]
+
+
+def test_a_nonce_is_masked(site):
+    site.settings.MIDDLEWARE = ["csp.middleware.CSPMiddleware", *site.settings.MIDDLEWARE]
+    site.settings.CONTENT_SECURITY_POLICY = {"DIRECTIVES": {"script-src": [NONCE]}}
+    site.page(lambda request: f'<script nonce="{request.csp_nonce}"></script>')
+    report = verify()
+    assert (report["visitors"][0]["hits"], report["differs"], report["unstable"]) == (1, [], [])
 
 
 def test_a_whole_url_gives_the_site_of_a_sitemap(site):
