@@ -195,8 +195,13 @@ def _directive(name: str) -> Reason:  # RFC 9111, 5.2.2
 
 
 def _outer_directive(name: str) -> Reason:
+    def test(evidence: Evidence) -> list[str]:
+        # `never_cache` adds both, and is one cause.
+        added = [each for each in ("no-store", "private") if each in evidence.outer_directives]
+        return [name] if added[:1] == [name] else []
+
     return Reason(
-        name, "stops", lambda e: [name] if name in e.outer_directives else [],
+        name, "stops", test,
         "Outer middleware or a decorator adds Cache-Control: {name} to its response.",
         _SAY_EXEMPT, [("directive", name)], is_logged=True,
     )  # fmt: skip

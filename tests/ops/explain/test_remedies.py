@@ -12,6 +12,7 @@ from rest_framework.response import Response
 from rest_framework.throttling import AnonRateThrottle
 from rest_framework.views import APIView
 
+from django_stampede import cache_flexible
 from tests.support import site as site_module
 from tests.support.explaining import causes, explain, page_view, printed
 from tests.support.layers import add_layer, warnings_in
@@ -94,6 +95,13 @@ def test_never_cache_is_one_cause(site):
     site.cached(never_cache(lambda request: HttpResponse()))
     page = explain()
     assert [detail for detail, _ in causes(page)] == [page["detail"]] == ["private"]
+
+
+@pytest.mark.parametrize("through", ["decorator"])
+def test_never_cache_around_the_cache_is_one_warning(site, caplog):
+    site.route(never_cache(cache_flexible(60)(lambda request: HttpResponse())))
+    site.get()
+    assert len(warnings_in(caplog)) == 1
 
 
 def test_a_200_does_not_say_status_for_another_visitors_redirect(site):
