@@ -76,9 +76,22 @@ class Capture:
     """What one build, request or block did."""
 
     __slots__ = (
-        "added_tags", "any_stale", "around", "build", "database", "holes",
-        "is_in_build", "kind", "outdated_tags", "passes_on_tables", "tags", "tracer", "visitor",
-        "watch", "writes",
+        "added_tags",
+        "any_stale",
+        "around",
+        "build",
+        "database",
+        "holes",
+        "is_in_build",
+        "kind",
+        "outdated_tags",
+        "passes_on_tables",
+        "random_order",
+        "tags",
+        "tracer",
+        "visitor",
+        "watch",
+        "writes",
     )  # fmt: skip
 
     def __init__(self, kind: CaptureKind, build: RunningBuild | None = None) -> None:
@@ -96,6 +109,8 @@ class Capture:
         self.database = DatabaseUse()
         self.passes_on_tables = True  # False where tracking is switched off
         self.writes: dict[str, str] = {}  # by table, the line that first wrote to it
+        # The line of its first query for random rows. A part with its own lifetime keeps that.
+        self.random_order = ""
         # A page or fragment may show rows that were loaded before it began, in these.
         self.around: list[Capture] = []
 

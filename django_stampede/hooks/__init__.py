@@ -5,6 +5,7 @@ announces an event (`events.py`), and the layers above listen.
 
 - `handler.py`, `database.py` and `csrf.py` have the patches that `install()` makes for good.
 - `locale.py` has more of those, which see the active language and time zone being used.
+- `drivers.py` and `sites.py` have those that it makes where a site uses that driver or app.
 - `tracing.py` has those that are in place only while a page is being explained.
 - `objects.py`, `request.py` and `context.py` change single objects, while a build watches them.
 - `variables.py` finds the site's thread-locals and context variables, and `variable_reads.py`
@@ -14,7 +15,7 @@ announces an event (`events.py`), and the layers above listen.
 docs/architecture.md lists the patches, with the reason for each.
 """
 
-from django_stampede.hooks import csrf, database, handler, locale
+from django_stampede.hooks import csrf, database, drivers, handler, locale, sites
 from django_stampede.hooks.patching import PatchSet
 
 _patches = PatchSet(*handler.PATCHES, *database.PATCHES, *csrf.PATCHES, *locale.PATCHES)
@@ -24,8 +25,12 @@ def install() -> None:
     """Patch Django. It is cheap to call again."""
     if not _patches.is_applied:
         _patches.apply()
+        drivers.install()
+        sites.install()
 
 
 def uninstall() -> None:
     """Undo `install()`."""
     _patches.remove()
+    drivers.uninstall()
+    sites.uninstall()

@@ -6,10 +6,10 @@ that one sets would not reach the view.
 """
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.utils import CursorWrapper
 from django.http import HttpRequest, HttpResponseBase
 from django.urls import ResolverMatch
 
@@ -29,10 +29,15 @@ view_starting: list[Callable[[], None]] = []
 response_leaving: list[Callable[[HttpRequest, HttpResponseBase | None], None]] = []
 async_response_leaving: list[Callable[[HttpRequest, HttpResponseBase | None], Awaitable[None]]] = []
 
-# Around each statement, with its cursor and its SQL.
-statement_running: list[Callable[[Proceed, CursorWrapper, object], object]] = []
+# Around each statement, with its connection, the driver's cursor and its SQL.
+statement_running: list[Callable[[Proceed, BaseDatabaseWrapper, Any, object], object]] = []
+# Around a block of psycopg's, such as `pipeline()`, at whose end its statements may be committed.
+driver_block: list[Callable[[BaseDatabaseWrapper], AbstractContextManager[None]]] = []
 # Around each call that can end a transaction.
 transaction_ending: list[Callable[[Proceed, BaseDatabaseWrapper, TransactionStep], None]] = []
+
+# Around `Site.objects.get_current()`, with that manager.
+site_wanted: list[Callable[[Proceed, Any], object]] = []
 
 # With the masked token, as `get_token` returns it.
 csrf_token_made: list[Callable[[str], None]] = []

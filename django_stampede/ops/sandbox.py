@@ -57,9 +57,10 @@ class QueryLog:
         self.count = 0
         self.has_written = False
 
-    def __call__(self, execute: Callable[..., Any], sql: object, *args: object) -> Any:
-        statements = classify(str(sql))
-        self.count += not all(statement.control for statement in statements)
+    def __call__(self, execute: Callable[..., Any], sql: object, *args: Any) -> Any:
+        *_, context = args
+        statements = classify(str(sql), context["connection"].vendor)
+        self.count += any(each.writes or not each.control for each in statements)
         self.has_written |= any(statement.writes for statement in statements)
         return execute(sql, *args)
 

@@ -125,6 +125,7 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
         # With `per_user`, the same user's other sessions share the page.
         shows_session_key=visit.visitor.user is not None and session_cookie() in shown,
         writes=capture.writes.copy(),
+        random_order="" if visit.policy.view else capture.random_order,  # a decorator asks for it
         tag_count=len(visit.options.tags) + len(capture.tags.get(visit.handle.runtime, ())),
         status=response.status_code,
         is_streaming=response.streaming,

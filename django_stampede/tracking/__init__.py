@@ -8,8 +8,11 @@ Each statement takes this path:
 
 1. `listening.py` hears of it from the hooks, and hands it to its connection's `observer.py`.
 2. `statements.py` tells from the SQL which of the tables in `schema.py` it reads and writes.
-3. Reads are noted in the open capture. Writes wait in `transactions.py` until they are committed.
-4. Each cache's `tracker.py` then stamps those that its `policy.py` does not ignore. While Redis is
+   It uses the small parser in `sql.py`.
+3. `catalog.py` adds what the database does by itself, as by triggers. `databases.py` keeps each
+   database's catalog, and `vendors.py` reads it.
+4. Reads are noted in the open capture. Writes wait in `transactions.py` until they are committed.
+5. Each cache's `tracker.py` then stamps those that its `policy.py` does not ignore. While Redis is
    away they wait in `backlog.py`.
 
 Each entry takes this one:
@@ -18,5 +21,6 @@ Each entry takes this one:
 2. After it, `recording.py` turns the capture into the `TablesRead` that is stored with the entry.
 3. On a hit, `tracker.py` compares that with `mirror.py`, this process's copy of the ledger.
 
-`api.py` is for reads and writes that leave no SQL to see.
+`api.py` is for reads and writes that leave no SQL to see, and `sites.py` for the current `Site`.
+`copies.py` tells when the catalog or that `Site` must be read again.
 """

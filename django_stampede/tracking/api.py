@@ -1,7 +1,7 @@
 """For the reads and writes that tracking cannot see, and those that it should not."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from asgiref.sync import sync_to_async
 from django.apps import apps
@@ -11,7 +11,7 @@ from django.db.models import Model
 from django_stampede.core.capture import Capture, capturing
 from django_stampede.core.database import Write
 from django_stampede.tracking.listening import observer_of
-from django_stampede.tracking.schema import current_schema, link_tables_of, tables_of
+from django_stampede.tracking.schema import link_tables_of, tables_of
 
 ModelArg = type[Model] | Model | str
 
@@ -44,8 +44,10 @@ def tables_changed(*models: ModelArg, using: str | None = None) -> None:
         tables = by_alias.setdefault(using or router.db_for_write(model), set())
         tables |= tables_of(model) | link_tables_of(model)
     for alias, tables in by_alias.items():
-        changed = current_schema().with_cascades(tables)
-        observer_of(connections[alias]).write(frozenset(map(Write, changed)))
+        connection = connections[alias]
+        with suppress(Exception):  # without the catalog, the write counts for all tables
+            connection.ensure_connection()
+        observer_of(connection).declare(frozenset(map(Write, tables)))
 
 
 async def atables_changed(*models: ModelArg, using: str | None = None) -> None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from django_stampede.core.ledger import STAMPS_PER_SECOND, LedgerStore, News, Position
 from django_stampede.core.tables_read import TablesRead
 from django_stampede.runtime.primitives import clock
-from django_stampede.tracking.schema import EVERYTHING
+from django_stampede.tracking.copies import schema_changed, sites_changed
+from django_stampede.tracking.schema import EVERYTHING, SCHEMA, SITES
 
 # Redis tells the time in whole milliseconds.
 RESOLUTION = STAMPS_PER_SECOND // 1000
@@ -89,6 +90,7 @@ class Mirror:
         news = await store.sync_ledger(known.position, written, watched)
         snapshot = known.after(news, watched)
         reading = Reading(news.position, clock())
+        _note_changes_to_copies(known, snapshot, reading)
         with self._lock:
             latest = self.snapshot
             if latest.position.epoch == news.position.epoch and latest is not known:
@@ -114,3 +116,16 @@ class Mirror:
         if earlier is None or earlier.position.epoch != epoch:
             return estimate
         return max(estimate, earlier.position.stamp)
+
+
+def _note_changes_to_copies(old: LedgerSnapshot, new: LedgerSnapshot, reading: Reading) -> None:
+    """It must come before `new` is shared, or another thread could find nothing new too early."""
+    if new.written is old.written:
+        return
+    if new.last_write(SITES) != old.last_write(SITES):
+        sites_changed.advance(reading.heard_at)
+    stamp = new.written.get(SCHEMA)
+    if stamp and stamp != old.written.get(SCHEMA):
+        # Count back to when it was, or each new process would take the last migration for news.
+        age = max(reading.position.stamp - stamp - 2 * RESOLUTION, 0) / STAMPS_PER_SECOND
+        schema_changed.advance(reading.heard_at - age)

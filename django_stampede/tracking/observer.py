@@ -1,206 +1,334 @@
-"""Watching one database connection: its statements, its commits and its rollbacks."""
+"""Watching one database connection: its statements, its commits and its rollbacks.
 
-import sqlite3
-from collections.abc import Callable, Iterator
-from itertools import islice
+A read is noted in the open capture, with the moment that its rows are from. A write is added to the
+connection's `Transaction`, and reported once that is over: at once, in autocommit mode.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.utils import CursorWrapper
 
-from django_stampede.core.capture import current_capture
+from django_stampede.core.capture import Capture, current_capture
 from django_stampede.core.database import Write
-from django_stampede.hooks import private
+from django_stampede.hooks import drivers, private
 from django_stampede.hooks.events import Proceed, TransactionStep
 from django_stampede.runtime.primitives import clock
-from django_stampede.tracking.statements import UNKNOWN, Control, Statement, classify
+from django_stampede.tracking.catalog import UNKNOWN_CATALOG, Catalog
+from django_stampede.tracking.copies import schema_changed
+from django_stampede.tracking.databases import catalog_of
+from django_stampede.tracking.schema import SCHEMA
+from django_stampede.tracking.statements import (
+    UNREADABLE,
+    WRITES_EVERYTHING,
+    Control,
+    Statement,
+    classify,
+)
 from django_stampede.tracking.transactions import Transaction
+from django_stampede.tracking.vendors import has_unfinished_query, vendor_named
 
 Report = Callable[[frozenset[Write]], None]
+NoteStatement = Callable[[Capture, Statement], None]
+_SCHEMA_CHANGE = Write(SCHEMA)
 
 
 class Observer:
-    """Tells open builds what a connection reads, and reports its writes once they are seen."""
+    """Tells open builds what a connection reads, and reports its writes once they are committed."""
 
-    def __init__(self, connection: BaseDatabaseWrapper, report: Report) -> None:
-        self._connection, self._report = connection, report
+    def __init__(self, connection: BaseDatabaseWrapper, report: Report, note: NoteStatement):
+        self._connection = connection
+        self._report = report
+        self._note = note
+        self._vendor = vendor_named(connection.vendor)
+        self._cursors = _SQLiteCursors() if connection.vendor == "sqlite" else None
         self._transaction = Transaction()
-        self._has_begun = False  # by a statement, of which Django knows nothing
+        # Django knows nothing of a transaction that a statement or the driver began.
+        self._has_begun = False  # there was a BEGIN
+        self._is_open = False  # the driver said so, after the last statement that was no query
+        self._blocks = 0  # how many of psycopg's blocks, such as `pipeline()`, are open
 
-    def run_statement(self, execute: Proceed, cursor: CursorWrapper, sql: object) -> object:
-        statements = statements_in(sql, cursor)
-        only_reads = True
-        for statement in statements:
-            if statement.reads:
-                self.read(statement.reads)
-            if statement.writes or statement.control:
-                only_reads = False
+        self._catalog = UNKNOWN_CATALOG
+        self._followed_as_of = math.inf  # of the oldest catalog that the writes were followed in
+        self.is_migrating = False
+
+    # Statements
+
+    def run_statement(self, execute: Proceed, cursor: Any, sql: object) -> object:
+        """`cursor` is the driver's."""
+        connection = self._connection
+        statements = statements_in(sql, connection)
+        as_of = self._cursors.add(cursor, connection.connection) if self._cursors else clock()
         if self._transaction.began is None and self._is_in_transaction():
-            self._transaction.began = clock()
-        if only_reads:
+            self._transaction.began = as_of
+        as_of = self._transaction.began or as_of
+        capture = current_capture()
+
+        catalog = None
+        if self._vendor.reads_catalog_first and _needs_catalog(statements, capture):
+            catalog = self._current_catalog(as_of)
+            statements = [catalog.complete(each) for each in statements]
+        if capture:
+            for statement in statements:
+                if statement.reads:
+                    self.read(statement.reads, as_of)
+        if len(statements) == 1 and statements[0].is_query:
+            if capture:
+                self._note(capture, statements[0])
             return execute()
+
         has_succeeded = False
         try:
             result = execute()
-            if self._connection.vendor == "sqlite" and cursor.description:
-                result = self._finish_statement(cursor)
+            if self._cursors and any(each.writes for each in statements):
+                # SQLite commits a write that returns rows only when the last has been fetched.
+                with connection.wrap_database_errors:
+                    drivers.fetch_ahead(result or cursor)
             has_succeeded = True
             return result
         finally:
-            for statement in statements:
-                self._apply(statement, has_succeeded)
+            if catalog is None and _needs_catalog(_writing(statements), None):
+                catalog = self._current_catalog(as_of)
+                statements = [catalog.complete(each) for each in statements]
+            self._apply(statements, catalog or UNKNOWN_CATALOG, has_succeeded)
 
-    def read(self, tables: frozenset[str]) -> None:
+    def read(self, tables: frozenset[str], as_of: float | None = None) -> None:
         capture = current_capture()
         if capture is None:
             return
         transaction = self._transaction
-        capture.database.add_query(self._connection.alias, tables, transaction.began or clock())
+        as_of = as_of or transaction.began or clock()
+        capture.database.add_query(self._connection.alias, tables, as_of)
         if transaction.writes and not transaction.was_reported:
             capture.database.uncommitted |= transaction.writes
             transaction.show_to_caller()
 
-    def write(self, writes: frozenset[Write]) -> None:
+    def declare(self, writes: frozenset[Write]) -> None:
+        """For writes whose SQL was not seen."""
+        catalog = self._current_catalog(self._transaction.began or clock())
+        self._add(catalog.complete(Statement(writes=writes)).writes, catalog)
+        if self._is_in_transaction():
+            self._transaction.show_to_caller()
+        elif not self._is_in_test_case():
+            self._end_as_committed()
+
+    def _current_catalog(self, as_of: float) -> Catalog:
+        transaction = self._transaction
+        if _SCHEMA_CHANGE in transaction.writes and not transaction.was_reported:
+            return UNKNOWN_CATALOG  # the commit will outdate everything anyway
+        catalog = self._catalog
+        if catalog.as_of <= schema_changed.at or clock() >= catalog.expires_at:
+            # `migrate` would read it again after each of its migrations.
+            catalog = catalog_of(self._connection, as_of, may_read=not self.is_migrating)
+            self._catalog = catalog
+        return catalog
+
+    def _apply(self, statements: Sequence[Statement], catalog: Catalog, succeeded: bool) -> None:
+        capture = current_capture()
+        for statement in statements:
+            if capture:
+                self._note(capture, statement)
+            # Also after an error: some rows, or a commit whose answer was lost, may stand.
+            if statement.writes:
+                self._add(statement.writes, catalog)
+            if statement.control:
+                self._control(statement, succeeded, is_alone=len(statements) == 1)
+        if not self._blocks:
+            self._ask_driver()
+        elif self._transaction.writes:
+            self._transaction.show_to_caller()
+
+    def _add(self, writes: frozenset[Write], catalog: Catalog) -> None:
         capture = current_capture()
         if capture:
             capture.database.written |= writes
-        if self._is_in_transaction():
-            self._transaction.add(writes)
-            self._transaction.show_to_caller()
-            return
+        transaction = self._transaction
+        if transaction.was_reported or not transaction.writes:
+            self._followed_as_of = math.inf
+        self._followed_as_of = min(self._followed_as_of, catalog.as_of)
+        transaction.add(writes)
         if self._is_in_test_case():
-            self._transaction.add(writes)
-            self._transaction.was_reported = True
-        self._report(writes)
+            transaction.was_reported = True
+            self._publish(writes)
 
-    def _apply(self, statement: Statement, has_succeeded: bool) -> None:
-        transaction, control = self._transaction, statement.control
-        if statement.writes:  # also after an error: some rows, or an unanswered commit, may stand
-            self.write(statement.writes)
-            # It may have committed: MySQL's DDL does, and a procedure can.
-            if statement is UNKNOWN and self._connection.vendor == "mysql" and transaction.writes:
-                self._report(transaction.writes)
-        elif control is Control.COMMIT:
-            self._report(transaction.writes)
-        if not (control and has_succeeded):
-            return
-        if control is Control.BEGIN:
-            if self._connection.vendor == "mysql":  # it commits what came before
-                self._report(transaction.writes)
-            self._has_begun = True
+    def _control(self, statement: Statement, has_succeeded: bool, is_alone: bool) -> None:
+        transaction = self._transaction
+        control = statement.control
+        if control in (Control.BEGIN, Control.COMMIT_ON_MYSQL, Control.MAY_COMMIT_ON_MYSQL):
+            if self._connection.vendor == "mysql":
+                if has_succeeded and control is not Control.MAY_COMMIT_ON_MYSQL:
+                    self._end_as_committed()
+                elif self._is_in_transaction():
+                    self._publish(transaction.writes)
+            self._has_begun |= has_succeeded and control is Control.BEGIN
+        elif not has_succeeded:
+            if control is Control.COMMIT:  # only its answer may have been lost
+                self._publish(transaction.writes)
         elif control is Control.SAVEPOINT:
             transaction.savepoint(statement.savepoint)
         elif control is Control.RELEASE:
             transaction.release(statement.savepoint)
         elif control is Control.ROLLBACK_TO:
             self._undo(transaction.roll_back_to(statement.savepoint))
-        else:
-            self.reset()
+        elif control is Control.ROLLBACK and is_alone:
+            self._end_as_rolled_back()
+        else:  # a script's writes may have been committed one by one before its ROLLBACK
+            self._end_as_committed()
+
+    # Transactions
+
+    @contextmanager
+    def driver_block(self) -> Iterator[None]:
+        """Inside one of psycopg's blocks, a statement may return before it has run or committed."""
+        self._current_catalog(self._transaction.began or clock())  # a pipeline would not allow it
+        self._blocks += 1
+        try:
+            yield
+        finally:
+            self._blocks -= 1
+            self._ask_driver()
+
+    def _ask_driver(self) -> None:
+        """A transaction can end with no COMMIT, as on SQLite with the release of a savepoint."""
+        connection = self._connection
+        driver = connection.connection
+        self._is_open = driver is not None and self._vendor.is_in_transaction(
+            driver, self._has_begun, connection.autocommit
+        )
+        if not self._is_open:
+            self._end_as_committed()
+        elif self._transaction.writes and not self._transaction.was_reported:
+            self._transaction.show_to_caller()
 
     def _is_in_transaction(self) -> bool:
         # Django's `autocommit` is also false until the connection has been opened.
         is_manual = not self._connection.autocommit and self._connection.connection is not None
-        return (self._has_begun or is_manual) and not self._is_in_test_case()
+        return bool(is_manual or self._is_open or self._blocks) and not self._is_in_test_case()
 
     def _is_in_test_case(self) -> bool:
         """A TestCase never commits, and all of it sees its writes. So they count at once."""
         blocks = self._connection.atomic_blocks
         return bool(blocks) and private.is_test_case_block(blocks[0])
 
+    def _publish(self, writes: frozenset[Write]) -> None:
+        if not writes:
+            return
+        followed_as_of = self._followed_as_of
+        self._report(writes)
+        if _SCHEMA_CHANGE in writes:
+            schema_changed.advance(clock())
+        elif followed_as_of <= schema_changed.at:
+            # Race: another process added a trigger after this one had read the catalog, and only
+            # the ledger's reply has just told of it. What else the write changed is not known.
+            # Test: test_a_trigger_that_another_process_has_just_added_is_not_missed
+            self._report(WRITES_EVERYTHING)
+
     def _undo(self, writes: frozenset[Write]) -> None:
         if self._transaction.was_reported:
-            self._report(writes)
+            self._publish(writes)
 
-    def _finish_statement(self, wrapper: Any) -> object:
-        """SQLite commits a write that returns rows only when the last of them has been fetched."""
-        cursor = wrapper.cursor
-        with self._connection.wrap_database_errors:
-            wrapper.cursor = _Fetched(cursor.cursor if isinstance(cursor, _Fetched) else cursor)
-        return wrapper.cursor
+    def _end_as_committed(self) -> None:
+        writes = self._transaction.writes
+        self.reset()
+        self._publish(writes)
+
+    def _end_as_rolled_back(self) -> None:
+        self._undo(self._transaction.writes)
+        self.reset()
 
     def reset(self) -> None:
         self._has_begun = False
+        self._is_open = False
         self._transaction.end()
+
+    def reconnect(self) -> None:
+        self.reset()
+        self._catalog = UNKNOWN_CATALOG  # it may be to another database
 
     def end_transaction(self, proceed: Proceed, step: TransactionStep) -> None:
         if step == "commit":
             self._commit(proceed)
         elif step == "rollback":
-            self._rollback(proceed)
+            proceed()
+            self._end_as_rolled_back()
         elif step == "autocommit on":
             self._switch_autocommit_on(proceed)
         else:
             self._close(proceed)
 
-    def _commit(self, commit: Callable[[], None]) -> None:
+    def _commit(self, commit: Proceed) -> None:
         writes = self._transaction.writes
         try:
             commit()
             self.reset()
         finally:
-            self._report(writes)  # a commit whose answer was lost may have gone through
+            self._publish(writes)  # a commit whose answer was lost may have gone through
         # A log handler or a receiver heard of an outage, and ran a query before autocommit was back
         # on. PostgreSQL would refuse that switch inside the transaction which this began.
         if writes and self._transaction.began is not None:
             self._commit(commit)
 
-    def _rollback(self, rollback: Callable[[], None]) -> None:
-        rollback()
-        self._undo(self._transaction.writes)
-        self.reset()
-
-    def _switch_autocommit_on(self, switch: Callable[[], None]) -> None:
+    def _switch_autocommit_on(self, switch: Proceed) -> None:
         writes = self._transaction.writes
         try:
             self.reset()  # first, as the switch runs on_commit hooks, which may write
             switch()
         finally:
-            self._report(writes)  # on SQLite and MySQL the switch commits
-            if not self._connection.autocommit:  # PostgreSQL refused, and the transaction goes on
-                self.write(writes)
+            self._publish(writes)  # on SQLite and MySQL the switch commits
+            if writes and not self._connection.autocommit:  # PostgreSQL refused, and goes on
+                self._transaction.add(writes)
+                self._transaction.show_to_caller()
 
-    def _close(self, close: Callable[[], None]) -> None:
+    def _close(self, close: Proceed) -> None:
         try:
             close()
         finally:
             if self._connection.connection is None or self._connection.closed_in_transaction:
-                self._undo(self._transaction.writes)
-                self.reset()
+                self._end_as_rolled_back()
+                self.is_migrating = False  # a `migrate` that fails does not say so
 
 
-def statements_in(sql: Any, cursor: CursorWrapper) -> tuple[Statement, ...]:
-    if type(sql) is str:
-        return classify(sql)
-    if hasattr(sql, "as_string"):  # composed with psycopg.sql
-        return classify(sql.as_string(cursor.cursor))
-    if isinstance(sql, bytes):
-        return classify(sql.decode(errors="replace"))
-    return classify(str(sql)) if isinstance(sql, str) else (UNKNOWN,)
+def statements_in(sql: Any, connection: BaseDatabaseWrapper) -> Sequence[Statement]:
+    if type(sql) is not str:
+        if hasattr(sql, "as_string"):  # composed with psycopg.sql
+            sql = sql.as_string(connection.connection)
+        elif isinstance(sql, bytes):
+            sql = sql.decode(errors="replace")
+        elif not isinstance(sql, str):
+            return [UNREADABLE]
+    return classify(sql, connection.vendor)
 
 
-class _Fetched:
-    """An SQLite cursor whose rows have been fetched for it."""
+def _writing(statements: Sequence[Statement]) -> list[Statement]:
+    return [statement for statement in statements if statement.writes]
 
-    def __init__(self, cursor: sqlite3.Cursor) -> None:
-        self.cursor = cursor
-        self._rows: Iterator[object] = iter(cursor.fetchall())
 
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("execute"):
-            self._rows = self.cursor
-        return getattr(self.cursor, name)
+def _needs_catalog(statements: Sequence[Statement], capture: Capture | None) -> bool:
+    for statement in statements:
+        if statement.writes >= WRITES_EVERYTHING:
+            continue
+        # For a plain query, the catalog tells whether the database is a replica.
+        if statement.writes or statement.calls or (capture and statement.reads):
+            return True
+    return False
 
-    def __iter__(self) -> Iterator[object]:
-        return self._rows
 
-    def __next__(self) -> object:
-        return next(self._rows)
+class _SQLiteCursors:
+    """While one query has rows left, as in `iterator()`, SQLite keeps others on its snapshot."""
 
-    def fetchone(self) -> object:
-        return next(self._rows, None)
+    def __init__(self) -> None:
+        self._cursors: list[weakref.ref[Any]] = []  # those that may have rows left
+        self._since = 0.0
 
-    def fetchmany(self, size: int | None = None) -> list[object]:
-        return list(islice(self._rows, self.cursor.arraysize if size is None else size))
-
-    def fetchall(self) -> list[object]:
-        return list(self._rows)
+    def add(self, cursor: Any, driver: Any) -> float:
+        """A statement is about to run on this cursor. Gives the moment that its rows are from."""
+        others = [each for each in self._cursors if each() not in (None, cursor)]
+        if not (others and has_unfinished_query(driver)):
+            others = []
+            self._since = clock()
+        others.append(weakref.ref(cursor))
+        self._cursors = others
+        return self._since

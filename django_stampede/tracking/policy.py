@@ -12,6 +12,8 @@ from django.db.models import Field, Model
 from django_stampede import conf
 from django_stampede.conf.tracking import tracked_aliases
 from django_stampede.core.database import Write
+from django_stampede.tracking.catalog import known_views
+from django_stampede.tracking.databases import is_replica
 from django_stampede.tracking.schema import (
     EVERYTHING,
     current_schema,
@@ -19,6 +21,9 @@ from django_stampede.tracking.schema import (
     plain_name,
     table_of,
 )
+
+# For a replica that `REPLICA_LAG` does not name.
+ASSUMED_REPLICA_LAG = 5.0
 
 
 class _Target(NamedTuple):
@@ -72,15 +77,17 @@ class TrackPolicy:
 
     def counts(self, write: Write) -> bool:
         """Whether this write outdates anything."""
-        if write.table in self._ignored:
-            return False
+        return write.table not in self._ignored and not self.ignores_fields_of(write)
+
+    def ignores_fields_of(self, write: Write) -> bool:
+        """Whether it is an UPDATE of ignored fields, and of no others."""
         ignored = self._ignored_columns.get(write.table)
-        return not (ignored and write.columns and write.columns <= ignored)
+        return bool(ignored and write.columns and write.columns <= ignored)
 
     def changed_by(self, writes: Iterable[Write]) -> set[str]:
         """The tables to stamp for these writes."""
         written = {write.table for write in writes if self.counts(write)}
-        return self.tracked(current_schema().with_views(written)) - {""}
+        return self.tracked(known_views.with_views(written))
 
     def changes_any(self, writes: Collection[Write], tables: Collection[str]) -> bool:
         """Whether these writes outdate an entry that read these tables."""
@@ -93,7 +100,10 @@ class TrackPolicy:
         return self._lags.get(table, self._lags.get(EVERYTHING, 0.0))
 
     def replica_lag(self, alias: str) -> float:
-        return self._replica_lags.get(alias, 0.0)
+        lag = self._replica_lags.get(alias)
+        if lag is None:
+            return ASSUMED_REPLICA_LAG if is_replica(alias) else 0.0
+        return lag
 
 
 def check_tracking(**kwargs: object) -> list[CheckMessage]:

@@ -1,15 +1,21 @@
 """The tables of Django's models. Names are in lower case, without quotes or a schema."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache, lru_cache
+from typing import Any
 
 from django.apps import apps
-from django.db.models import Model
+from django.db.models import GeneratedField, Model
+from django.db.models.expressions import Col, RawSQL
+from django.db.models.sql import Query
 
-# Stands for all tables, where a statement does not say which it changes.
-EVERYTHING = "*"
+# These are no tables, but are stamped and read as tables are.
+EVERYTHING = "*"  # written where it is not known what changed; every entry depends on it
+ANY_TABLE = "(any table)"  # read where it is not known what was read; every write stamps it
+SCHEMA = "(schema)"  # written by DDL, which tells other processes to read the catalog again
+
+SITES = frozenset({"django_site"})
 _WORD = re.compile(r"\w+")
 
 
@@ -34,49 +40,52 @@ def link_tables_of(model: type[Model]) -> set[str]:
 
 
 class Schema:
-    """The registry's tables, and how the database itself carries a write from one to another."""
+    """What the models say about the tables."""
 
     def __init__(self, models: Iterable[type[Model]]) -> None:
         self.models: dict[str, type[Model]] = {}
-        self._referrers: dict[str, set[tuple[str, str]]] = defaultdict(set)
         for model in sorted(models, key=lambda model: not model._meta.managed):
             if not model._meta.proxy:
-                self._add(model)
-        self._unmanaged = {name for name, model in self.models.items() if not model._meta.managed}
+                self.models.setdefault(table_of(model), model)
+        self.unmanaged = {name for name, model in self.models.items() if not model._meta.managed}
         self._odd_names = [name for name in self.models if not _WORD.fullmatch(name)]
 
-    def _add(self, model: type[Model]) -> None:
-        self.models.setdefault(table := table_of(model), model)
-        for field in model._meta.local_fields:
-            # Since Django 6.1, on_delete can be left to the database.
-            action = getattr(getattr(field.remote_field, "on_delete", None), "operation", None)
-            if action and isinstance(field.related_model, type):
-                self._referrers[table_of(field.related_model)].add((table, action))
-
     def named_in(self, sql: str) -> frozenset[str]:
+        """The models' tables whose names are anywhere in this text."""
         text = sql.lower()
         words = self.models.keys() & _WORD.findall(text)
         return frozenset(words).union(name for name in self._odd_names if name in text)
 
-    def with_cascades(self, tables: Iterable[str]) -> set[str]:
-        """The tables that a delete from these can change."""
-        changed, deleted_from = set(tables), set(tables)
-        unvisited = list(changed)
-        while unvisited:
-            for table, action in self._referrers.get(unvisited.pop(), ()):
-                changed.add(table)
-                if action == "CASCADE" and table not in deleted_from:
-                    deleted_from.add(table)
-                    unvisited.append(table)
-        return changed
+    def with_generated(self, table: str, columns: frozenset[str]) -> frozenset[str]:
+        """These columns, and those that the database computes from them."""
+        model = self.models.get(table)
+        fields = model._meta.local_fields if model else []
+        generated = [field for field in fields if isinstance(field, GeneratedField)]
+        for _ in generated:  # one may be computed from another
+            columns |= {
+                plain_name(field.column or "") for field in generated if _may_use(field, columns)
+            }
+        return columns
 
-    def with_views(self, tables: set[str]) -> set[str]:
-        """An unmanaged model may be a view of any table."""
-        return tables | self._unmanaged if tables else tables
+
+def _may_use(field: GeneratedField, columns: frozenset[str]) -> bool:
+    """Whether its expression has one of these columns, or SQL in which any might be."""
+    query = Query(field.model, alias_cols=False)
+    unvisited: list[Any] = [field.expression.resolve_expression(query, allow_joins=False)]
+    while unvisited:
+        node = unvisited.pop()
+        if isinstance(node, RawSQL):
+            return True
+        if isinstance(node, Col) and plain_name(node.target.column or "") in columns:
+            return True
+        unvisited += getattr(node, "get_source_expressions", list)()
+    return False
 
 
 @cache
 def current_schema() -> Schema:
-    models = apps.get_models(include_auto_created=True)
+    # A model works without its app being installed, and only `all_models` has those.
+    by_app = apps.all_models.copy()
     # The admin page's model is unmanaged, but it is no view: it only holds permissions.
-    return Schema(model for model in models if model._meta.app_label != "django_stampede")
+    by_app.pop("django_stampede", None)
+    return Schema(model for models in by_app.values() for model in models.copy().values())

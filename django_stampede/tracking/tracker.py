@@ -17,9 +17,11 @@ from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.ledger import LedgerStore, Position
 from django_stampede.core.tables_read import TablesRead
+from django_stampede.runtime import primitives
 from django_stampede.runtime.executors import drive
 from django_stampede.runtime.retrying import FirstContact
 from django_stampede.tracking.backlog import UnsentTables
+from django_stampede.tracking.copies import sites_checked
 from django_stampede.tracking.mirror import LedgerSnapshot, Mirror, Reading
 from django_stampede.tracking.policy import TrackPolicy
 from django_stampede.tracking.recording import TrackedBuild
@@ -101,8 +103,11 @@ class TableTracker:
     ) -> tuple[LedgerSnapshot, Reading]:
         if store is self._fallback:
             return await self._fallback_mirror.sync(store, written, watch)
+        sent_at = primitives.clock()
         with self._backlog.sending() as unsent:
-            return await self._mirror.sync(store, {*written, *unsent}, watch)
+            reply = await self._mirror.sync(store, {*written, *unsent}, watch)
+        sites_checked.advance(sent_at)
+        return reply
 
     # Judging
 

@@ -28,6 +28,8 @@ def warn_of(
     lines = [evidence.inputs[event].line for event in finding.events if event in evidence.inputs]
     if reason.detail == "write":
         lines = [evidence.writes.get(finding.name) or next(iter(evidence.writes.values()))]
+    elif reason.detail == "random":
+        lines = [evidence.random_order]
     line = lines[0] if lines else line
     where = f", at {line}" if line else ""
     text = finding.fill_in(f"{reason.message} {remedy or reason.remedy}")

@@ -44,6 +44,7 @@ class Evidence:
     keeps_nonce: bool = False
     shows_session_key: bool = False
     writes: Mapping[str, str] = field(default_factory=dict)  # by table, the line
+    random_order: str = ""  # the line of such a query
     tag_count: int = 0
 
     has_hole_in_place: bool = False  # only a fragment minds these two
@@ -332,6 +333,13 @@ REASONS: dict[str, Reason] = {
         "If only a first render does, as for thumbnails, there is nothing to do. If each visit "
         "must, give that work to on_each_visit().",
         [("write", "{name}")], "work", is_logged=True,
+    ),
+    "random": Reason(
+        "random", "stops", lambda e: bool(e.random_order),
+        "It asks the database for a random order.",
+        "Put that part in {% nocache %}. If one order will do for a while, put it in "
+        "{% cache_flexible %}, or give the view @cache_flexible.",
+        [("random", "")], "read", is_logged=True,
     ),
     "tags": Reason(
         "tags", "stops", lambda e: e.tag_count > MAX_TAGS_WITH_INHERITED,

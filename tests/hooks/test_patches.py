@@ -7,7 +7,7 @@ from django.contrib.sessions.backends.signed_cookies import SessionStore
 from django.utils.functional import SimpleLazyObject
 
 from django_stampede import hooks
-from django_stampede.hooks import csrf, database, handler, locale, tracing
+from django_stampede.hooks import csrf, database, drivers, handler, locale, tracing
 from django_stampede.hooks.patching import Patch, PatchSet
 from django_stampede.hooks.request import WatchedRequest
 from testproject.servers import ROOT
@@ -65,9 +65,9 @@ def test_explaining_leaves_no_patch_behind(site):
 
 def test_the_architecture_page_lists_each_patch():
     page = (ROOT / "docs" / "architecture.md").read_text()
-    assert [
-        p.name for p in (*LASTING, *locale.PATCHES, *tracing.PATCHES.patches) if p.name not in page
-    ] == []
+    optional = (*drivers.SQLITE_PATCHES.patches, *drivers.psycopg_patches().patches)
+    every = (*LASTING, *optional, *locale.PATCHES, *tracing.PATCHES.patches)
+    assert [patch.name for patch in every if patch.name not in page] == []
 
 
 def test_a_watched_request_tells_of_each_use_and_is_then_as_it_was(rf):

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import django
 import pytest
 from django.conf import settings
+from django.core.management import call_command
+from django.db import connection
 
 from testproject.servers import free_port, wait_until_listening
 from tests import settings as test_settings
@@ -58,6 +60,21 @@ def mariadb():
                 yield {"ENGINE": "django.db.backends.mysql", **address}
             finally:
                 server.kill()
+
+
+def sql(text, params=None):
+    with connection.cursor() as cursor:
+        cursor.execute(text, params)
+        return [tuple(row) for row in cursor.fetchall()] if cursor.description else None
+
+
+def create_tables():
+    call_command("migrate", run_syncdb=True, verbosity=0)
+    sql("CREATE VIEW library_title AS SELECT id, title FROM library_book")
+
+
+def vendor_of():
+    return connection.vendor
 
 
 def _serve(pipe, overrides):

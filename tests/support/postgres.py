@@ -15,7 +15,7 @@ INITDB = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/init
 
 
 @contextmanager
-def postgres_server(*settings):
+def postgres_server(*settings, primary_port=None):
     user = "postgres" if os.geteuid() == 0 else None  # it will not run as root
     with tempfile.TemporaryDirectory() as folder:
         if user:
@@ -25,13 +25,22 @@ def postgres_server(*settings):
         def run(*command):
             subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
-        run(INITDB, "-D", folder, "-U", "app", "--auth=trust", "--no-sync")
+        if primary_port:
+            backup = os.path.join(os.path.dirname(os.path.realpath(INITDB)), "pg_basebackup")
+            source = "-h", "127.0.0.1", "-p", str(primary_port), "-U", "app"
+            run(backup, "-D", folder, *source, "-R", "--checkpoint=fast", "--no-sync")
+        else:
+            run(INITDB, "-D", folder, "-U", "app", "--auth=trust", "--no-sync")
         options = " -c ".join([f"-p {port} -h 127.0.0.1 -k {folder}", *settings])
         run(*control, "-o", options, "--wait", "start")
         try:
             yield port
         finally:
             run(*control, "-m", "immediate", "stop")
+
+
+def standby_of(port):
+    return postgres_server(primary_port=port)
 
 
 def refresh_200_keys(port, cache_config, pooled):

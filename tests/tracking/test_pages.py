@@ -263,3 +263,39 @@ def test_a_write_does_not_end_a_hit_for_miss(site):
     (key,) = default_cache.keys("stampede.page.*")
     rename()
     assert default_cache.inspect(key).state == "stale"
+
+
+def shuffled():
+    return Author.objects.order_by("?")[0].name
+
+
+def test_the_middleware_does_not_share_a_random_order(site, through, caplog):
+    site.page(lambda request: shuffled())
+    site.get()
+    status = site.get()["Cache-Status"]
+    assert "detail=random" in status if through == "middleware" else "; hit" in status
+    assert (f"{__file__}:" in caplog.text) == (through == "middleware")
+
+
+@pytest.mark.parametrize("through", ["middleware"])
+@pytest.mark.parametrize(
+    "source", [fragment("f", "{{ shuffled }}"), "{% nocache all %}{{ all.0 }}{% endnocache %}"]
+)
+def test_a_random_order_in_a_part_of_its_own_leaves_the_page_shared(site, source):
+    context = {"shuffled": shuffled, "all": "A"}
+    site.cached(view_of(source, lambda: context))
+    assert text(site).startswith("A")
+    assert is_hit(site.get())
+
+
+@pytest.mark.parametrize(
+    ("ignored", "is_stored"),
+    [("library.Author.visits", True), ("library.Author.note", False), ("library.Author", False)],
+)
+def test_only_an_update_of_ignored_fields_lets_a_page_be_stored(
+    configure, site, ignored, is_stored
+):
+    configure(TRACK={"IGNORE": [ignored]})
+    site.page(lambda request: str(Author.objects.update(visits=1)))
+    site.get()
+    assert is_hit(site.get()) == is_stored

@@ -1,11 +1,14 @@
 """Which writes count, and who may be given what."""
 
+import sqlite3
+
 import pytest
 from asgiref.sync import async_to_sync
+from django.apps import apps
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 from django.core.cache import caches
-from django.db import transaction
+from django.db import connection, models, transaction
 from django.db.models import F
 
 from django_stampede import atables_changed, depends_on, tables_changed
@@ -13,7 +16,7 @@ from tests.support.callers import never
 from tests.support.internals import wait_for_followers
 from tests.support.tracker import claims_held
 from tests.support.tracking import Query, elsewhere, name, rename, retitle, title
-from tests.tracking.library.models import Author, Book, Novel, Shelf, Title
+from tests.tracking.library.models import Author, Book, Loan, Novel, Shelf, Title
 
 
 def is_outdated_by(cache, write, query=name):
@@ -191,3 +194,55 @@ def test_what_is_not_a_model_is_refused(function):
         function(Author.objects.all())
     with pytest.raises(LookupError, match="Nope"):
         function("library.Nope")
+
+
+def test_an_ignored_field_counts_if_a_generated_one_is_computed_from_it(configure, ann):
+    cache = configure(TRACK={"IGNORE": ["library.Loan.days", "library.Loan.reminders"]})
+    Loan.objects.create()
+    assert cache.remember("k", 60, lambda: Loan.objects.get().is_late) is False
+    Loan.objects.update(reminders=1)
+    assert cache.get("k") is False
+    Loan.objects.update(days=20)
+    assert cache.get("k") is None
+
+
+def test_a_model_whose_app_is_not_installed_is_followed(cache, ann):
+    class Stray(models.Model):
+        class Meta:
+            app_label = "not_installed"
+
+        def __str__(self):
+            return "stray"
+
+    try:
+        with connection.schema_editor() as editor:
+            editor.create_model(Stray)
+        assert cache.remember("k", 60, Stray.objects.count) == 0
+        rename()
+        assert cache.get("k") == 0
+        Stray.objects.create()
+        assert cache.get("k") is None
+    finally:
+        with connection.schema_editor() as editor:
+            editor.delete_model(Stray)
+        del apps.all_models["not_installed"]
+
+
+def test_a_query_with_an_escape_and_a_semicolon_is_an_ordinary_read(cache, ann):
+    def matching():
+        return Author.objects.filter(name__contains="n").extra(where=["note <> ';'"]).count()
+
+    cache.remember("title", 60, title)
+    assert cache.remember("k", 60, matching) == 1
+    assert cache.get_many(["k", "title"]) == {"k": 1, "title": "Rain"}
+    rename()
+    assert cache.remember("k", 60, matching) == 0
+
+
+def test_the_cursor_that_execute_returns_is_still_the_drivers(ann):
+    with connection.cursor() as cursor:
+        insert = "INSERT INTO library_author (name, visits, note) VALUES (%s, 0, ''), (%s, 0, '')"
+        returned = cursor.execute(f"{insert} RETURNING name", ["Bo", "Cy"])
+        assert isinstance(returned, sqlite3.Cursor)
+        assert (next(returned), list(cursor)) == (("Bo",), [("Cy",)])
+        assert next(cursor.execute("SELECT count(*) FROM library_author")) == (3,)

@@ -2,20 +2,17 @@
 
 import asyncio
 import logging
-import uuid
 from contextlib import suppress
 from unittest import mock
 
 import pytest
 from django.core.cache import cache
-from django.core.management import call_command
 from django.db import connection, migrations, models, transaction
 from django.db.migrations.state import ProjectState
 
 from django_stampede import tables_changed
-from tests.support import databases
 from tests.support.callers import eventually
-from tests.support.databases import DATABASES, Worker
+from tests.support.databases import sql
 from tests.tracking.library.models import Author, Book, Chapter, Novel, Series, Shelf, Title, Volume
 
 QUERIES = {
@@ -40,19 +37,8 @@ def no_write(function):
     return function
 
 
-def sql(text, params=None):
-    with connection.cursor() as cursor:
-        cursor.execute(text, params)
-        return [tuple(row) for row in cursor.fetchall()] if cursor.description else None
-
-
 def rename(name="Bo"):
     Author.objects.filter(name="Ann").update(name=name)
-
-
-def create_tables():
-    call_command("migrate", run_syncdb=True, verbosity=0)
-    sql("CREATE VIEW library_title AS SELECT id, title FROM library_book")
 
 
 def fill():
@@ -74,19 +60,6 @@ def read():
         return cache.remember(name, 600, lambda: ran.add(name) or QUERIES[name]())
 
     return {name: cached(name) for name in QUERIES}, {n: q() for n, q in QUERIES.items()}, ran
-
-
-@pytest.fixture(scope="module", params=DATABASES)
-def workers(request, deploy):
-    config = {**deploy("standalone").config, "KEY_PREFIX": uuid.uuid4().hex[:8]}
-    config["STAMPEDE"] = {"TRACK": {}}
-    with (
-        getattr(databases, request.param)() as database,
-        Worker(database, config) as writer,
-        Worker(database, config) as reader,
-    ):
-        writer(create_tables)
-        yield writer, reader
 
 
 @pytest.fixture

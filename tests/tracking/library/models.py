@@ -62,3 +62,28 @@ class Chapter(models.Model):
 
     def __str__(self):
         return f"Chapter {self.pk}"
+
+
+class Legacy(models.Model):
+    """A table that is made by hand, with a cascade of its own."""
+
+    owner = models.ForeignKey(Series, models.DO_NOTHING, related_name="+")
+
+    class Meta:
+        managed = False
+
+    def __str__(self):
+        return f"Legacy {self.pk}"
+
+
+class Loan(models.Model):
+    days = models.IntegerField(default=0)
+    reminders = models.IntegerField(default=0)
+    is_late = models.GeneratedField(
+        expression=models.Case(models.When(days__gt=14, then=True), default=False),
+        output_field=models.BooleanField(),
+        db_persist=True,
+    )
+
+    def __str__(self):
+        return f"Loan {self.pk}"
