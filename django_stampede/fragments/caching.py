@@ -83,6 +83,7 @@ class SharedOutput(NamedTuple):
     keeps_nonce: bool = False
     has_hole_in_place: bool = False
     passed_out: str = ""  # what it passed to the page around it
+    unfillable: str = ""
 
 
 class Body(Protocol):
@@ -331,6 +332,7 @@ class _FragmentLoader(Loader):
             keeps_nonce=output.keeps_nonce,
             has_hole_in_place=output.has_hole_in_place,
             passed_out=output.passed_out,
+            unfillable=output.unfillable,
         )
         findings = findings_in(evidence, "stops")
         is_refused = bool(findings)

@@ -1,21 +1,41 @@
-"""Noticing that a fragment passes something to the page around it, which a hit would not."""
+"""Noticing that a fragment passes something to the page around it, which a hit would not.
 
-import re
+Most such effects show as soon as the fragment has been rendered, and it is then not stored. A
+variable that it sets, an *export*, matters only if something looks it up later. So the fragment is
+stored with its exports' names, and the context is made to report each look-up of one. The first
+look-up keeps the fragment out of the cache from then on. If it comes after a hit, the fragment is
+rendered there and then for its variables.
+"""
+
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from copy import copy
+from functools import partial
 from itertools import islice
+from typing import Any, NamedTuple
 
-from django.conf import settings
-from django.template import Context, TemplateDoesNotExist, TemplateSyntaxError
-from django.template.base import Lexer, NodeList, Token, TokenType
+from django.core.signals import setting_changed
+from django.template import Context
+from django.template.base import NodeList
+from django.template.context import ContextDict
+from django.utils.functional import SimpleLazyObject
 
+from django_stampede.holes import giving_up
+from django_stampede.holes.filling import sekizai_variable
 from django_stampede.hooks import private
+from django_stampede.runtime.primitives import BoundedDict
 
 _DEPTH = 3
 _VALUES_LOOKED_AT = 100
-_INCLUDES_FOLLOWED = 5
-_STRINGS = re.compile(r""""[^"]*"|'[^']*'""")
+# By the fragment's place in its template, the exports that this process has seen being looked up.
+_used_exports: BoundedDict[frozenset[str]] = BoundedDict()
+setting_changed.connect(lambda **kwargs: _used_exports.clear(), weak=False)
+
+
+class Effects(NamedTuple):
+    text: str
+    passed_out: str  # what else left the fragment, if anything
+    assigned: Mapping[str, object]  # the variables that it set
 
 
 class _SekizaiBlocks(dict[str, object]):
@@ -30,68 +50,77 @@ class _SekizaiBlocks(dict[str, object]):
 
 
 def render_noting_effects(
-    nodelist: NodeList, outer: Context, following: Sequence[Token], stand_ins: dict[str, object]
-) -> tuple[str, str]:
-    """Render a fragment as if it were not cached. Gives its text, and what else left it, if any.
-
-    `following` is the rest of its template. Inside, `stand_ins` hide variables of the same names.
-    """
-    holder = getattr(settings, "SEKIZAI_VARNAME", "SEKIZAI_CONTENT_HOLDER")
+    nodelist: NodeList, outer: Context, stand_ins: dict[str, object]
+) -> Effects:
+    """Render a fragment as if it were not cached. `stand_ins` hide variables of the same names."""
+    holder = sekizai_variable()
     before = variables_in(outer)
     sizes = sizes_in(before)
 
     # On a copy: a failed refresh is swallowed, and may have left autoescaping off.
     inner = copy(outer)
-    inner.push(stand_ins)
+    inner.dicts.append(stand_ins)
     blocks = _SekizaiBlocks(outer[holder]) if holder in outer else None
     if blocks is not None:
         inner.push({holder: blocks})
     assigned = inner.push()
     text = nodelist.render(inner)
 
-    after = variables_in(outer)
-    for name, value in assigned.items():
-        outer[name] = value
     changed = [name for name in sizes if list(_sizes(before[name], _DEPTH)) != sizes[name]]
-    rebound = [*assigned, *(name for name in before if after.get(name) is not before[name])]
-    changed += (name for name in rebound if _is_used(name, following, outer))
+    # Some tags set a variable further out than in the context's last dict.
+    after = variables_in(outer)
+    changed += (name for name in after if before.get(name, after) is not after[name])
+    passed_out = giving_up.variable(changed[0]) if changed else ""
     if blocks:
-        return text, "a django-sekizai block"
-    if any(marker in text for marker in private.COMPONENT_MARKERS):
-        return text, "a component"
-    return text, f"the variable {changed[0]!r}" if changed else ""
+        passed_out = "a django-sekizai block"
+    elif any(marker in text for marker in private.COMPONENT_MARKERS):
+        passed_out = "a component"
+    return Effects(text, passed_out, dict(assigned))
 
 
-def _is_used(name: object, tokens: Iterable[Token], context: Context, depth: int = 0) -> bool:
-    """Whether these tokens read a variable before they set it again."""
-    mention = re.compile(rf"(?<![\w.|]){re.escape(str(name))}(?![\w=])")
-    for token in tokens:
-        if token.token_type not in (TokenType.VAR, TokenType.BLOCK):
-            continue
-        code = _STRINGS.sub("''", token.contents)
-        is_tag = token.token_type is TokenType.BLOCK
-        tag, _, arguments = code.partition(" ") if is_tag else ("", "", code)
-        read, _, target = f" {arguments}".partition(" as ")
-        if mention.search(read) and tag not in ("block", "endblock", "load"):
-            return True
-        if target.strip() == name:
-            return False
-        if tag == "include" and not code.endswith(" only"):
-            included = _included(token, context) if depth < _INCLUDES_FOLLOWED else None
-            if included is None or _is_used(name, included, context, depth + 1):
-                return True
-    return False
+def used_export(place: str, names: Collection[str]) -> str:
+    """One of these that is known to be looked up, in words. Empty if there is none."""
+    used = (_used_exports.get(place) or frozenset()).intersection(names)
+    return giving_up.variable(min(used)) if used else ""
 
 
-def _included(token: Token, context: Context) -> list[Token] | None:
-    """None if it cannot be known which template that is."""
-    name = token.split_contents()[1]
-    if context.template is None or not _STRINGS.fullmatch(name):
-        return None
-    try:
-        return Lexer(context.template.engine.get_template(name[1:-1]).source).tokenize()
-    except (TemplateDoesNotExist, TemplateSyntaxError):
-        return None
+def export(
+    context: Context, place: str, names: Collection[str], get: Callable[[str], object]
+) -> None:
+    """Set these variables. `get` gives the value of each when it is first looked up."""
+
+    def value_of(name: str) -> object:
+        # Two threads may overwrite each other's name. The next look-up notes it again.
+        _used_exports.put(place, frozenset({*(_used_exports.get(place) or ()), name}))
+        return resolved(get(name))
+
+    layer = context.dicts[-1]
+    if isinstance(layer, ContextDict):
+        layer.__class__ = _ExportingLayer  # others hold this very dict
+    else:
+        layer = context.dicts[-1] = _ExportingLayer.holding(layer, context)
+    for name in names:
+        layer[name] = _Export(partial(value_of, name))
+
+
+class _Export(SimpleLazyObject):  # type: ignore[type-arg]
+    """A look-up gets the value itself. Only a copy of the context, as by `flatten()`, has this."""
+
+
+def resolved(value: object) -> object:
+    return private.evaluate_lazy(value) if type(value) is _Export else value
+
+
+class _ExportingLayer(ContextDict):
+    @classmethod
+    def holding(cls, variables: Mapping[str, object], context: Context) -> "_ExportingLayer":
+        layer = cls.__new__(cls)  # ContextDict() would push itself
+        layer.update(variables.items())
+        layer.context = context
+        return layer
+
+    def __getitem__(self, name: str) -> Any:
+        return resolved(super().__getitem__(name))
 
 
 def variables_in(context: Context) -> dict[str, object]:

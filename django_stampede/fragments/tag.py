@@ -48,14 +48,12 @@ class CacheFlexibleNode(template.Node):
         name: str,
         vary_on: Sequence[FilterExpression],
         options: Mapping[str, FilterExpression],
-        following: Sequence[Token],
     ) -> None:
         self.nodelist = nodelist
         self.windows = windows
         self.name = name
         self.vary_on = vary_on
         self.options = options
-        self.following = following
         self._literal_windows = _numbers(window.token for window in windows)
 
     @property
@@ -120,5 +118,4 @@ def parse_cache_flexible(parser: Parser, token: Token) -> CacheFlexibleNode:
     parser.delete_first_token()
     vary_on = [parser.compile_filter(bit) for bit in positional[3:]]
     name = positional[2].strip("\"'")
-    following = [token for token in reversed(parser.tokens) if isinstance(token, Token)]
-    return CacheFlexibleNode(nodelist, windows, name, vary_on, options, following)
+    return CacheFlexibleNode(nodelist, windows, name, vary_on, options)

@@ -10,5 +10,8 @@ A hole is a `{% nocache %}` tag, a CSRF token, a CSP nonce, or a call given to `
 4. For each response, `filling.py` finds that code again (`locating.py`), gives it its arguments
    (`arguments.py`, `rows.py`) and its context (`scope.py`), and runs it.
 
+A hole must print what it would if nothing were cached. So `differences.py` finds what an argument
+has beyond its row, and a hit that needs anything which was not stored ends in `giving_up.py`.
+
 Where a tag cannot be put off, as outside a render for the cache, it is rendered *in place*.
 """

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial, reduce
-from importlib import import_module
+from functools import partial
 from typing import Any
 
 from asgiref.sync import async_to_sync
 from django.db import connections, transaction
+from django.db.models import Choices
 from django.http import HttpRequest, HttpResponseBase
 
 from django_stampede.holes import arguments
 from django_stampede.holes.collector import collector_for_calls
-from django_stampede.holes.stored import CannotFill, VisitCall
+from django_stampede.holes.stored import CannotFill, StoredArgument, VisitCall
 from django_stampede.hooks import private
 from django_stampede.runtime.executors import AWAITING, is_async
 from django_stampede.visitor.watch import REPLAY
@@ -25,7 +25,7 @@ def on_each_visit(
 ) -> None:
     """Call `function(request, response, *args)` for this response, and for each hit on its page."""
     if not _is_deferred(request, function, args):
-        _blocking(function)(request, response, *args)
+        blocking(function)(request, response, *args)
 
 
 async def aon_each_visit(
@@ -36,7 +36,7 @@ async def aon_each_visit(
         await AWAITING.call(partial(function, request, response, *args))
 
 
-def _blocking(function: Any) -> Function:
+def blocking(function: Any) -> Function:
     return async_to_sync(function) if is_async(function) else function
 
 
@@ -53,11 +53,20 @@ def _is_deferred(request: HttpRequest, function: Function, args: Sequence[object
     if collector is None:
         return hasattr(request, REPLAY)  # a replay is no visit, so its call is dropped
     try:
-        encoded = [arguments.encode(value, collector.rows) for value in args]
+        encoded = [_encode(value, collector.rows.add) for value in args]
     except arguments.Unstorable as error:
         raise TypeError(f"on_each_visit() cannot store an argument of {name}(): {error}.") from None
     collector.calls.append(VisitCall(module, name, encoded))
     return True
+
+
+def _encode(value: object, add_row: arguments.AddRow) -> StoredArgument:
+    try:
+        return arguments.encode(value, add_row, may_evaluate=True)
+    except arguments.Unnameable:
+        if isinstance(value, Choices):  # which compares, and is saved, as its value
+            return arguments.encode(value.value, add_row)
+        raise
 
 
 def _name_of(function: Function) -> tuple[str, str]:
@@ -75,25 +84,18 @@ def _name_of(function: Function) -> tuple[str, str]:
 
 
 def find(module: str, name: str) -> Function:
-    try:
-        found: Any = reduce(getattr, name.split("."), import_module(module))
-    except (ImportError, AttributeError, ValueError):
-        found = None
+    found = arguments.find_by_name(module, name)
     if not callable(found):
         raise CannotFill(f"there is no function {module}.{name}")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
-def run(
-    request: HttpRequest,
-    response: HttpResponseBase,
-    calls: Sequence[tuple[Function, Sequence[object]]],
-) -> None:
+def run(request: HttpRequest, calls: Sequence[Callable[[], object]]) -> None:
     """Make the calls, in the transactions that ATOMIC_REQUESTS would have given the view."""
     exempt = private.non_atomic_aliases(getattr(request.resolver_match, "func", None))
     with ExitStack() as stack:
         for alias, options in connections.settings.items():
             if options["ATOMIC_REQUESTS"] and alias not in exempt:
                 stack.enter_context(transaction.atomic(using=alias))
-        for function, args in calls:
-            _blocking(function)(request, response, *args)
+        for call in calls:
+            call()

@@ -4,20 +4,27 @@ A tag can be put off only if its output reaches the response or the fragment unc
 tells a tag nothing about where its output is going, so that is read from the call stack.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Self, TypeVar
 
+from django.db.models import Model
 from django.http import HttpRequest
-from django.template import Context, Node, TemplateSyntaxError
+from django.template import Context, Node, Template, TemplateSyntaxError
+from django.template.context import RenderContext
 from django.template.defaulttags import FilterNode, IfChangedNode
 from django.templatetags.cache import CacheNode
 
 from django_stampede.core.capture import Capture, current_tracer, innermost_build, open_captures
+from django_stampede.holes import giving_up
+from django_stampede.holes.differences import RowRecorder
 from django_stampede.holes.markers import Markers
-from django_stampede.holes.rows import Rows
-from django_stampede.holes.scope import root_of
-from django_stampede.holes.stored import VisitCall
+from django_stampede.holes.rows import unstored_in
+from django_stampede.holes.scope import Layer, root_of
+from django_stampede.holes.stored import HoleAt, Holes, NodeHole, OwnRender, VisitCall
 from django_stampede.hooks import events, private
+from django_stampede.hooks.request import HEADER_MEMOS, OWN_PREFIXES, STOCK_ATTRIBUTES
 from django_stampede.hooks.stack import frames
 
 T = TypeVar("T")
@@ -38,6 +45,10 @@ _ANY_NODE = Node.render_annotated.__code__
 _FILTER_TAG = FilterNode.render.__code__
 _CACHE_TAG = CacheNode.render.__code__
 _IFCHANGED_TAG = IfChangedNode.render.__code__
+# What a view may set on the request, and a hit has without it.
+_ON_ANY_REQUEST = frozenset(
+    {*STOCK_ATTRIBUTES, *HEADER_MEMOS, "user", "auser", "auth", "encoding", private.CSRF_CHECKED}
+)
 _REMEDIES = {"filter": "Move the filter inside the block.", "ifchanged": "Give it variables."}
 
 
@@ -48,14 +59,54 @@ class HoleCollector:
         capture.holes = self
         self.request = request  # None for a fragment
         self.markers = Markers()
-        self.rows = Rows()
+        self.rows = RowRecorder()
         self.calls: list[VisitCall] = []
         self.csrf_tokens: set[str] = set()  # those that were made during the render
         self.replaced_tokens: set[str] = set()  # those that a fragment inside has made holes of
         self.has_hole_in_place = False  # if so, the output holds something of one visitor's
+        self.unfillable = ""  # which hole needs what, if a hit could not fill them all
         self.is_open = False
+        # A fragment's hit has the context around it, so these variables need not be stored.
+        self.outer_layers: set[int] = set()  # by their ids
+        self.outer_loop: object = None
+        self._numbered: dict[int, tuple[int, Layer]] = {}  # by their ids
+        self._templates: dict[int, Callable[[], str]] = {}  # with holes, by the id of the context
+
+    @property
+    def is_page(self) -> bool:
+        return self.request is not None
+
+    def begin_fragment(self, context: Context, stand_ins: Layer) -> None:
+        self.outer_layers = {id(layer) for layer in (*context.dicts, stand_ins)}
+        self.outer_loop = context.get("forloop")
+        self.number_of(context.render_context.dicts[-1])  # a hit has the live one as number 0
+
+    def number_of(self, state: Layer) -> int:
+        """A name for a dict in which tags keep their state, so that holes share it on a hit too."""
+        return self._numbered.setdefault(id(state), (len(self._numbered), state))[0]
+
+    def note_template(self, template: Template, context: Context) -> None:
+        self._templates.setdefault(id(context), partial(_render_again, template, context))
+
+    def finish(self, places: Sequence[HoleAt], *, may_be_stored: bool = True) -> Holes:
+        """After the render, with the places that were cut out of its text. It may make queries."""
+        rows = self.rows.finish() if self.rows and may_be_stored else []
+        renders = list(self._templates.values())
+        own = OwnRender(self.rows.snapshots, renders[0] if len(renders) == 1 else None)
+        holes = Holes(places, self.calls, rows, own=own)
+        if self.request is not None and (self.markers or self.calls):
+            now = vars(self.request)
+            holes = holes._replace(
+                request_attributes=sorted(_set_since(self._attributes_before, now)),
+                sets_csrf_cookie=private.CSRF_CHECKED in now.keys() - self._attributes_before,
+            )
+        locations = self.markers.location_of()
+        of_tags = [locations[id(hole)] for _, hole in places if isinstance(hole, NodeHole)]
+        self.unfillable = self.unfillable or need_unmet_by(holes, of_tags)
+        return holes
 
     def __enter__(self) -> Self:
+        self._attributes_before = {} if self.request is None else vars(self.request).copy()
         self._was_in_cache_page = self._is_in_cache_page()
         self.is_open = True
         return self
@@ -72,6 +123,39 @@ class HoleCollector:
 
     def belongs_to(self, request: object) -> bool:
         return self.request is not None and private.unwrap_drf_request(request) is self.request
+
+
+def _render_again(template: Template, context: Context) -> str:
+    context.render_context = RenderContext()  # the first render's has its tags' state
+    return template.render(context)
+
+
+def _set_since(before: dict[str, object], now: dict[str, object]) -> Iterator[str]:
+    """The attributes that a view has set on the request for others to read.
+
+    Their values are never stored, since one may be a memo of something personal. A name with an
+    underscore is taken for a memo that makes itself, and an absent one reads as None or False.
+    """
+    for name, value in now.items():
+        is_for_others = not (name in _ON_ANY_REQUEST or name.startswith(("_", *OWN_PREFIXES)))
+        is_as_absent = name not in before and (value is None or value is False)
+        if is_for_others and not is_as_absent and before.get(name, now) is not value:
+            yield name
+
+
+def need_unmet_by(holes: Holes, locations: Sequence[str]) -> str:
+    """Which of these holes is known to need what they lack, if any. `locations` are the tags'."""
+    everywhere = (*locations, *(call.location for call in holes.calls))
+    if not any(map(giving_up.needs_of, everywhere)):
+        return ""
+    lacking = unstored_in(holes.rows) | {giving_up.SEKIZAI}
+    lacking.update(giving_up.attribute("request", name) for name in holes.request_attributes)
+    unstored = [hole.unstored for _, hole in holes.places if isinstance(hole, NodeHole)]
+    for location, names in zip_longest(everywhere, unstored, fillvalue=()):
+        for need in sorted(giving_up.needs_of(str(location))):
+            if need in lacking or need in map(giving_up.variable, names):
+                return f"{location} needs {need}"
+    return ""
 
 
 def open_collectors() -> list[HoleCollector]:
@@ -102,10 +186,9 @@ def collector_for_output(context: Context, location: str) -> HoleCollector | Non
     collector = _innermost_collector()
     if collector is None:
         return None
-    is_fragment = collector.request is None
-    if not (is_fragment or collector.belongs_to(getattr(context, "request", None))):
+    if collector.is_page and not collector.belongs_to(getattr(context, "request", None)):
         return None
-    return collector if _output_arrives(context, location, in_fragment=is_fragment) else None
+    return collector if _output_arrives(collector, context, location) else None
 
 
 def render_fragment(render: Callable[[], T]) -> T:
@@ -113,10 +196,11 @@ def render_fragment(render: Callable[[], T]) -> T:
     return render()
 
 
-def _output_arrives(context: Context, location: str, *, in_fragment: bool) -> bool:
+def _output_arrives(collector: HoleCollector, context: Context, location: str) -> bool:
     """Whether the caller's output goes straight into the nearest fragment, or into a response."""
     calls: list[tuple[str, str]] = []
     outermost_node = None
+    backend_call = None
     changing_tag = ""  # one that works on the text of its children
     for module, frame in frames():
         code = frame.f_code
@@ -128,12 +212,13 @@ def _output_arrives(context: Context, location: str, *, in_fragment: bool) -> bo
             changing_tag = "ifchanged"
         elif (module, code.co_qualname) in _RENDERING_CALLS:
             calls.append((module, code.co_qualname))
+            backend_call = backend_call or frame
         if code is render_fragment.__code__ or len(calls) == len(_WAYS_INTO_A_RESPONSE[0]):
             break
     else:
         return False
 
-    arrives = not calls if in_fragment else calls in _WAYS_INTO_A_RESPONSE
+    arrives = calls in _WAYS_INTO_A_RESPONSE if collector.is_page else not calls
     if not arrives:
         return False
     # A tag that renders a template by itself may do anything with the result.
@@ -144,12 +229,23 @@ def _output_arrives(context: Context, location: str, *, in_fragment: bool) -> bo
             f"{{% nocache %}} in {location} is inside {{% {changing_tag} %}}, which cannot work on "
             f"output that is filled in later. {_REMEDIES[changing_tag]}"
         )
+    if backend_call:
+        variables = backend_call.f_locals
+        collector.note_template(variables["self"].template, variables["context"])
     return True
 
 
-def note_hole_in_place() -> None:
+def note_hole_in_place(unfillable: str = "") -> None:
+    """With `unfillable`, it should have been a hole, and so no page may keep its output either."""
     for collector in open_collectors():
         collector.has_hole_in_place = True
+        collector.unfillable = collector.unfillable or unfillable
+
+
+def _note_loading(instances: Iterator[Model]) -> Iterator[Model]:
+    for collector in open_collectors():
+        instances = collector.rows.note_loading(instances)
+    return instances
 
 
 def _note_token(token: str) -> None:
@@ -161,3 +257,4 @@ def _note_token(token: str) -> None:
 
 
 events.csrf_token_made.append(_note_token)
+events.instances_loading.append(_note_loading)

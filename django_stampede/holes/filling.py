@@ -1,128 +1,209 @@
-"""Running holes for one visitor."""
+"""Running an entry's holes for one visitor."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
+from typing import Any
 
-from django.db.models import Model
+import django
+from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
+from django.template import Context
 from django.utils import timezone, translation
 from django.utils.html import escapejs
 
-from django_stampede.holes import arguments, calls, locating
-from django_stampede.holes.collector import HoleCollector
+from django_stampede.holes import arguments, calls, giving_up, locating
+from django_stampede.holes.collector import HoleCollector, need_unmet_by
+from django_stampede.holes.giving_up import Attempt, Placeholder
 from django_stampede.holes.node import NoCacheNode, node_at
-from django_stampede.holes.rows import LazyRow, RowKey
-from django_stampede.holes.scope import Scope, Surroundings
+from django_stampede.holes.rows import HoleRows
+from django_stampede.holes.scope import (
+    Layer,
+    Scope,
+    Surroundings,
+    UnstoredLayer,
+    placeholders_for,
+    render_in,
+    root_of,
+)
 from django_stampede.holes.stored import CannotFill, Holes, NodeHole, Token
 from django_stampede.holes.tokens import token_for
 from django_stampede.hooks import private
+
+# Gives a hole's text. With a collector, a tag's text is its marker in the render around.
+_MakeText = Callable[[HoleCollector | None], str]
+_ABSENT = object()
+_NO_CHANGE = nullcontext()
+_LOOPS_HAVE_LENGTH = django.VERSION >= (6, 0)
 
 
 class Filling:
     """Holes, with their code found. Making one runs nothing, and may raise `CannotFill`."""
 
-    def __init__(self, holes: Holes, scope: Scope) -> None:
+    def __init__(self, holes: Holes, scope: Scope, context: Context | None = None) -> None:
+        """For a fragment, `context` is the one around it."""
         self.holes = holes
         self._scope = scope
+        self._context = context
         self._templates = locating.Templates()
-        self._lazy_rows: dict[RowKey, object] = {}
-        self._deleted: RowKey | None = None
+        self._rows = HoleRows(holes, scope.rows)
+        # Tags keep their state in these, by the numbers of `NodeHole.state` and `loops`.
+        self._root: Layer = root_of(context) if context else {}
+        self._states: dict[int, Layer] = {0: context.render_context.dicts[-1]} if context else {}
         self.locations: list[str] = []  # of the tags
         self._texts = [
-            (offset, self._block(hole) if isinstance(hole, NodeHole) else self._token(hole))
+            (offset, self._tag(hole) if isinstance(hole, NodeHole) else self._token(hole))
             for offset, hole in holes.places
         ]
         self._functions = [calls.find(call.module, call.name) for call in holes.calls]
         for call in holes.calls:
-            arguments.decode(["list", *call.arguments], self._lazy_row)
+            arguments.decode(["list", *call.arguments], self._rows.lazy)  # to load them together
+        if self.may_block:
+            self._attempt = Attempt(scope.request, self._rows)
+            unmet = "" if holes.own else need_unmet_by(holes, self.locations)
+            if unmet:
+                raise CannotFill(unmet)
 
     @property
     def may_block(self) -> bool:
         return bool(self.locations or self._functions)
 
-    def texts(self) -> Sequence[tuple[int, str]]:
-        """Raises `CannotFill` if one of them needs a row that has been deleted."""
-        try:
-            return [(offset, make()) for offset, make in self._texts]
-        finally:
-            # A tag such as {% if %} may have swallowed the error, or raised another for it.
-            if self._deleted:
-                raise self._outdated(self._deleted)
+    def texts(self, collector: HoleCollector | None = None) -> Sequence[tuple[int, str]]:
+        """Each hole's offset and text. Raises `CannotFill` if the hit has to be given up.
 
-    def defer_to(self, collector: HoleCollector) -> Sequence[tuple[int, str]]:
-        """Like `texts`, with a marker for each block."""
-        # Loaded now: once the enclosing render has ended, a deleted row cannot make a miss.
-        collector.rows.loaded.update({key: self._row(key) for key in self._lazy_rows})
-        locations = iter(self.locations)
-        return [
-            (
-                at,
-                collector.markers.add(hole, next(locations))
-                if isinstance(hole, NodeHole)
-                else make(),
-            )
-            for (at, hole), (_, make) in zip(self.holes.places, self._texts, strict=True)
-        ]
+        With a collector, the tags are handed on to it, and their texts are its markers.
+        """
+        if not self.locations:
+            return [(offset, make(None)) for offset, make in self._texts]
+        with self._attempt:
+            if self.holes.request_attributes and not self.holes.own:
+                with self._request_without_view():
+                    return [(offset, make(collector)) for offset, make in self._texts]
+            return [(offset, make(collector)) for offset, make in self._texts]
 
     def call(self, request: HttpRequest, response: HttpResponseBase) -> None:
-        """Raises `CannotFill` before the first call, if at all."""
-        given = [arguments.decode(["list", *c.arguments], self._row) for c in self.holes.calls]
-        if given:
-            calls.run(request, response, list(zip(self._functions, given, strict=True)))
+        """Make the `on_each_visit` calls. A deleted row gives up the hit before the first."""
+        if not self._functions:
+            return
+        with self._attempt, self._request_without_view():
+            ready = []
+            for call, function in zip(self.holes.calls, self._functions, strict=True):
+                args = arguments.decode(["list", *call.arguments], self._rows.loaded)
+                ready.append(partial(self._call, call.location, function, request, response, *args))
+            calls.run(request, ready)
 
-    def _outdated(self, key: RowKey) -> CannotFill:
-        return CannotFill(f"{key.model._meta.label} {key.pk} has been deleted")
+    def _call(self, location: str, function: calls.Function, *args: object) -> None:
+        self._attempt.location = location
+        calls.blocking(function)(*args)
 
-    def _row(self, key: RowKey) -> Model:
-        row = self._scope.rows.get(key)
-        if row is None:
-            self._deleted = key
-            raise self._outdated(key)
-        return row
+    @contextmanager
+    def _request_without_view(self) -> Iterator[None]:
+        """Within the block, the request has placeholders for what the view would have set on it."""
+        names = () if self.holes.own else self.holes.request_attributes
+        attributes = vars(self._scope.request)
+        before = {name: attributes.get(name, _ABSENT) for name in names}
+        # Some of them are the context processors' work, and those do run on a hit.
+        for _, hole in self.holes.places if names else ():
+            if isinstance(hole, NodeHole):
+                self._scope.processed(self._templates.find(hole.engine, hole.source).engine)
+        for name, value in before.items():
+            if attributes.get(name, _ABSENT) is value:
+                attributes[name] = Placeholder(giving_up.attribute("request", name))
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                if arguments.is_placeholder(attributes.get(name)):
+                    del attributes[name]
+                    if value is not _ABSENT:
+                        attributes[name] = value
 
-    def _lazy_row(self, key: RowKey) -> object:
-        if key not in self._lazy_rows:
-            self._scope.rows.expect(key)
-            row = self._scope.rows.loaded.get(key)
-            self._lazy_rows[key] = LazyRow(key, partial(self._row, key)) if row is None else row
-        return self._lazy_rows[key]
+    # Tags
 
-    def _block(self, block: NodeHole) -> Callable[[], str]:
-        template = self._templates.find(block.engine, block.source)
-        node = node_at(template, block.ordinal)
+    def _tag(self, hole: NodeHole) -> _MakeText:
+        template = self._templates.find(hole.engine, hole.source)
+        node = node_at(template, hole.ordinal)
         self.locations.append(node.location)
-        values = {n: arguments.decode(v, self._lazy_row) for n, v in block.arguments.items()}
-        blocks = self._templates.blocks_for(block.engine, block.inheritance)
-        state = block.autoescape, block.use_l10n, block.use_tz
-        around = Surroundings(template, blocks, values, block.unnamed, *state)
-        return partial(self._render, node, around, block)
+        lazy_row = self._rows.lazy
+        values = {name: arguments.decode(each, lazy_row) for name, each in hole.arguments.items()}
+        blocks = self._templates.blocks_for(hole.engine, hole.inheritance)
+        return partial(self._run_tag, hole, node, template, blocks, values)
 
-    def _render(self, node: NoCacheNode, around: Surroundings, block: NodeHole) -> str:
-        self._scope.processed(around.template.engine)  # in the request's own language
-        zone = arguments.decode(block.zone, self._row)
-        has_own_language = block.language != translation.get_language()
-        has_own_zone = zone is not timezone.get_current_timezone()
-        if not (has_own_language or has_own_zone):
-            return node.render_inside(self._scope, around)
-        with ExitStack() as stack:
-            if has_own_language:
-                stack.enter_context(translation.override(block.language))
-            if has_own_zone:
+    def _run_tag(
+        self,
+        hole: NodeHole,
+        node: NoCacheNode,
+        template: Any,
+        blocks: locating.BlockState,
+        values: dict[str, object],
+        collector: HoleCollector | None,
+    ) -> str:
+        scope = self._scope
+        self._attempt.location = node.location
+        self._attempt.unstored = hole.unstored
+        processed = scope.processed(template.engine)  # in the request's own language
+        zone = arguments.decode(hole.zone, arguments.no_row)
+        with ExitStack() if _has_own_locale(hole, zone) else _NO_CHANGE as stack:
+            if stack:
+                stack.enter_context(translation.override(hole.language))
                 stack.enter_context(timezone.override(zone))
-            return node.render_inside(self._scope, around)
+            if hole.outer_arguments and self._context:
+                values |= node.resolve(hole.outer_arguments, self._context, scope)
+            state = {} if hole.state is None else self._states.setdefault(hole.state, {})
+            around = Surroundings(
+                template, blocks, values, self._layers_of(hole), (self._root, state),
+                hole.autoescape, hole.use_l10n, hole.use_tz,
+            )  # fmt: skip
+            if collector:
+                return node.defer(hole, around, scope, collector, hole.outer_arguments or ())
+            text = render_in(scope, around, node.nodelist)
+        # A page's {% render_block %} has long been rendered. A fragment's is still to come.
+        if "sekizai" in sys.modules and not self._context and processed.get(sekizai_variable()):
+            giving_up.give_up_for(giving_up.SEKIZAI)
+        return text
 
-    def _token(self, kind: Token) -> Callable[[], str]:
+    def _layers_of(self, hole: NodeHole) -> list[Layer]:
+        outer = self._context if hole.outer_arguments is not None else None
+        layers = list(outer.dicts) if outer else []
+        if hole.unstored:
+            layers.append(UnstoredLayer(hole.live_variables or placeholders_for(hole.unstored)))
+        if hole.loops:
+            loop = outer.get("forloop", {}) if outer else {}
+            for number, before, after in hole.loops:
+                parent = loop
+                loop = self._states.setdefault(number, {})  # {% ifchanged %} keeps its state here
+                loop.update(
+                    parentloop=parent, counter0=before, counter=before + 1, revcounter0=after,
+                    revcounter=after + 1, first=before == 0, last=after == 0,
+                )  # fmt: skip
+                if _LOOPS_HAVE_LENGTH:
+                    loop["length"] = before + after + 1
+            layers.append({"forloop": loop})
+        return layers
+
+    # Tokens
+
+    def _token(self, kind: Token) -> _MakeText:
         request = self._scope.request
         if request is None:
             raise CannotFill("there is no request to take a token from")
         if kind == "csrf":
-            return lambda: self._csrf_token
+            return lambda collector: self._csrf_token
         nonce = private.lazy_nonce(request)
         if nonce is None:
             raise CannotFill("the request has no CSP nonce")
-        return lambda: escapejs(str(nonce)) if kind == "nonce-js" else str(nonce)
+        return lambda collector: escapejs(str(nonce)) if kind == "nonce-js" else str(nonce)
 
     @cached_property
     def _csrf_token(self) -> str:
         return token_for(self._scope.request)  # type: ignore[arg-type]
+
+
+def _has_own_locale(hole: NodeHole, zone: object) -> bool:
+    has_own_language = hole.language != translation.get_language()
+    return has_own_language or zone is not timezone.get_current_timezone()
+
+
+def sekizai_variable() -> str:
+    return getattr(settings, "SEKIZAI_VARNAME", "SEKIZAI_CONTENT_HOLDER")

@@ -6,6 +6,7 @@ A marker is the site's prefix, a random number, the tag's location in hex, and a
 import re
 import secrets
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
@@ -48,8 +49,16 @@ class Markers:
         self._made: dict[str, _Marked] = {}
         self.lost: set[str] = set()  # the locations of tags whose markers are not in the output
 
-    def __bool__(self) -> bool:
-        return bool(self._made)
+    def __len__(self) -> int:
+        return len(self._made)
+
+    def forget_after(self, count: int) -> None:
+        """The markers that were made after the first so many will not be in the output."""
+        self._made = dict(islice(self._made.items(), count))
+
+    def location_of(self) -> dict[int, str]:
+        """By the id of each hole."""
+        return {id(marked.hole): marked.location for marked in self._made.values()}
 
     def add(self, hole: NodeHole, location: str) -> str:
         marker = f"{self._prefix}{secrets.randbits(96)}x{location.encode().hex()}x{_END}"

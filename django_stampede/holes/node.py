@@ -1,40 +1,54 @@
 """The `{% nocache %}` tag."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from django.conf import settings
 from django.db.models import Model
 from django.template import Context, Node, Template, TemplateSyntaxError
-from django.template.base import FilterExpression, NodeList, Parser, Token, token_kwargs
+from django.template.base import FilterExpression, NodeList, Parser, Token, TokenType, token_kwargs
+from django.template.defaulttags import CycleNode, ResetCycleNode
+from django.template.loader_tags import BlockNode
 from django.utils import timezone, translation
 from django.utils.functional import LazyObject
 
-from django_stampede.holes import arguments, locating
-from django_stampede.holes.collector import collector_for_output, note_hole_in_place
-from django_stampede.holes.rows import Rows
-from django_stampede.holes.scope import Scope, Surroundings, render_in
-from django_stampede.holes.stored import CannotFill, NodeHole
+from django_stampede.holes import arguments, giving_up, locating
+from django_stampede.holes.collector import (
+    HoleCollector,
+    collector_for_output,
+    note_hole_in_place,
+)
+from django_stampede.holes.giving_up import Placeholder
+from django_stampede.holes.scope import Layer, Scope, Surroundings, render_in, root_of
+from django_stampede.holes.stored import CannotFill, NodeHole, StoredArgument
 
 _NODES = "stampede.nocache"
 _ALWAYS_THERE = frozenset({"True", "False", "None"})
 _VISITOR = frozenset({"request", "user"})
+_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
+# A word that is no attribute, filter or keyword.
+_VARIABLE = re.compile(r"(?<![\w.|])[^\W\d]\w*(?![\w=])")
 
 
 class NoCacheNode(Node):
-    """Leaves a marker where its output can be deferred, and renders in place elsewhere."""
+    """Leaves a marker where its output can be put off, and renders in place elsewhere."""
 
     def __init__(
-        self, nodelist: NodeList, named: Mapping[str, FilterExpression], ordinal: int, text: str
+        self,
+        nodelist: NodeList,
+        named: Mapping[str, FilterExpression],
+        ordinal: int,
+        tokens: list[Token],
     ) -> None:
         self.nodelist = nodelist
-        self._named = named
+        self.named = named
         self._ordinal = ordinal  # among the {% nocache %} tags of its template
-        self._text = text
-        self._uses_blocks = bool(re.search(r"\bblock\b", text))
+        self._text = "\n".join(token.contents for token in tokens)
+        self._uses_blocks = bool(re.search(r"\bblock\b", self._text))
+        is_code = (TokenType.VAR, TokenType.BLOCK)
+        self._mentioned = _variables_in(t.contents for t in tokens if t.token_type in is_code)
 
     @cached_property
     def location(self) -> str:
@@ -44,31 +58,38 @@ class NoCacheNode(Node):
     def render(self, context: Context) -> str:
         assert context.template is not None
         scope = Scope.of(context)
-        around = self._surroundings(context, context.template, scope)
+        around = Surroundings(
+            context.template,
+            locating.BlockState.of(context) if self._uses_blocks else locating.NO_BLOCKS,
+            self.resolve(self.named, context, scope),
+            context.dicts,
+            (root_of(context), context.render_context.dicts[-1]),
+            context.autoescape,
+            context.use_l10n,
+            context.use_tz,
+        )
         collector = collector_for_output(context, self.location)
-        if collector:
-            with suppress(CannotFill):  # it could not be found again
-                block = self._describe(context, around, collector.rows)
-                return collector.markers.add(block, self.location)
-        note_hole_in_place()
-        return self.render_inside(scope, around)
+        if collector is None:
+            note_hole_in_place()
+            return render_in(scope, around, self.nodelist)
+        try:
+            hole, template = self._locate(context, around)
+        except CannotFill:  # a hit could not find it again
+            note_hole_in_place()
+            return render_in(scope, around, self.nodelist)
+        need = self._need_to_stay(template)
+        if need:
+            note_hole_in_place(unfillable=giving_up.note_need(self.location, need))
+            return render_in(scope, around, self.nodelist)
+        return self.defer(hole, around, scope, collector, self.named)
 
-    def render_inside(self, scope: Scope, around: Surroundings) -> str:
-        output, unnamed = render_in(scope, around, self.nodelist)
-        if unnamed:
-            raise self._misuse(
-                f"uses the outer variable {unnamed[0]!r}, which it cannot see. "
-                f"Name it: {{% nocache {' '.join([*self._named, unnamed[0]])} %}}."
-            )
-        return output
-
-    def _misuse(self, problem: str) -> TemplateSyntaxError:
-        return TemplateSyntaxError(f"{{% nocache %}} in {self.location} {problem}")
-
-    def _surroundings(self, context: Context, template: Template, scope: Scope) -> Surroundings:
-        processed = scope.processed(template.engine)
+    def resolve(self, names: Iterable[str], context: Context, scope: Scope) -> dict[str, object]:
+        """The values of these of its arguments."""
+        assert context.template is not None
+        processed = scope.processed(context.template.engine)
         values = {}
-        for name, expression in self._named.items():
+        for name in names:
+            expression = self.named[name]
             if expression.token == name and name not in context:
                 continue  # a base template also serves views that lack it
             values[name] = expression.resolve(context)
@@ -77,45 +98,132 @@ class NoCacheNode(Node):
                     f"names {expression.token!r}, which would store one visitor's for all. The "
                     "block gets the request and the context processors' variables by itself."
                 )
-        blocks = locating.BlockState.of(context) if self._uses_blocks else locating.NO_BLOCKS
-        unnamed: set[Any] = set()
-        if settings.DEBUG:
-            unnamed = context.flatten().keys() - {*_ALWAYS_THERE, *processed, *values}
-            unnamed -= {"block"} if locating.BlockState.of(context).current else set()
-        state = context.autoescape, context.use_l10n, context.use_tz
-        return Surroundings(template, blocks, values, sorted(map(str, unnamed)), *state)
+        return values
 
-    def _describe(self, context: Context, around: Surroundings, rows: Rows) -> NodeHole:
+    def _misuse(self, problem: str) -> TemplateSyntaxError:
+        return TemplateSyntaxError(f"{{% nocache %}} in {self.location} {problem}")
+
+    def _locate(self, context: Context, around: Surroundings) -> tuple[NodeHole, Template]:
+        """A hole with no variables yet, and the template that a hit would find the tag in."""
         engine = around.template.engine
         source = locating.source_of(locating.template_from(engine, self.origin))
-        if node_at(locating.template_with(engine, source), self._ordinal)._text != self._text:
+        template = locating.template_with(engine, source)
+        if node_at(template, self._ordinal)._text != self._text:
             raise CannotFill("it has changed since it was compiled")
-        inheritance = locating.inheritance_of(engine, context) if self._uses_blocks else None
-        encoded = {}
-        for name, value in around.values.items():
+        try:
+            zone = arguments.encode(timezone.get_current_timezone(), arguments.no_row)
+        except arguments.Unstorable:
+            raise CannotFill("its time zone is another library's") from None
+        hole = NodeHole(
+            engine=locating.engine_alias(engine),
+            source=source,
+            ordinal=self._ordinal,
+            inheritance=locating.inheritance_of(engine, context) if self._uses_blocks else None,
+            arguments={},
+            unstored=(),
+            autoescape=around.autoescape,
+            use_l10n=around.use_l10n,
+            use_tz=around.use_tz,
+            language=translation.get_language(),
+            zone=zone,
+        )
+        return hole, template
+
+    def _need_to_stay(self, template: Template) -> str:
+        """What the tag shares with the text around it, so that it cannot run after that text."""
+        if "addtoblock" in self._mentioned or giving_up.SEKIZAI in giving_up.needs_of(
+            self.location
+        ):
+            return giving_up.SEKIZAI
+        if self._mentioned.isdisjoint(("cycle", "resetcycle")):
+            return ""
+        inside = _cycles_in(node_at(template, self._ordinal).nodelist)
+        everywhere = _cycles_in(template.nodelist)
+        is_shared = any(everywhere.count(cycle) > inside.count(cycle) for cycle in inside)
+        return giving_up.SHARED_CYCLE if is_shared else ""
+
+    def defer(
+        self,
+        hole: NodeHole,
+        around: Surroundings,
+        scope: Scope,
+        collector: HoleCollector,
+        resolved_here: Collection[str],
+    ) -> str:
+        """Give the collector this hole with its variables, and return its marker.
+
+        `resolved_here` are the arguments that were worked out from `around.layers`.
+        """
+        # By name, the layer of each variable that a hit will not have.
+        layers: dict[str, Layer] = {}
+        sees_outer = False
+        for layer in around.layers:
+            if id(layer) in collector.outer_layers:
+                sees_outer = True
+                layers = {name: layers[name] for name in layers if name not in layer}
+            else:
+                layers.update((name, layer) for name in layer if isinstance(name, str))
+
+        outer_arguments = [
+            name
+            for name in (resolved_here if sees_outer else ())
+            if layers.keys().isdisjoint(_variables_in([self.named[name].token]))
+        ]
+        outer_loop = collector.outer_loop if sees_outer else None
+        loops = []
+        loop = dict.get(layers.get("forloop", {}), "forloop")
+        while type(loop) is dict and "revcounter0" in loop and loop is not outer_loop:
+            loops.append([collector.number_of(loop), loop["counter0"], loop["revcounter0"]])
+            loop = loop["parentloop"]
+        given = {*_ALWAYS_THERE, *scope.processed(around.template.engine), *outer_arguments}
+        if loops:
+            given.add("forloop")
+
+        stored: dict[str, StoredArgument] = {}
+        unstored: dict[str, Any] = {}
+        for name, value in around.arguments.items():
+            if name in outer_arguments or (name == "forloop" and name in given):
+                continue
             try:
-                encoded[name] = arguments.encode(value, rows)
+                stored[name] = arguments.encode(value, collector.rows.add, may_evaluate=True)
+            except arguments.Unnameable:
+                unstored[name] = value
             except arguments.Unstorable as error:
                 raise self._misuse(
                     f"cannot store {name!r}: {error}. Name what it is made from instead."
                 ) from None
-        try:
-            zone = arguments.encode(timezone.get_current_timezone(), rows)
-        except arguments.Unstorable:
-            raise CannotFill("its time zone is another library's") from None
-        return NodeHole(
-            locating.engine_alias(engine),
-            source,
-            self._ordinal,
-            inheritance,
-            encoded,
-            list(around.unnamed),
-            around.autoescape,
-            around.use_l10n,
-            around.use_tz,
-            translation.get_language(),
-            zone,
+        for name in layers.keys() - given - around.arguments.keys():
+            value = dict.__getitem__(layers[name], name)
+            # Not in a fragment: it has not seen its view run, so the value may be one visitor's.
+            if name in self._mentioned and collector.is_page and type(value) is not Placeholder:
+                value = layers[name][name]
+                with suppress(arguments.Unstorable):
+                    stored[name] = arguments.encode(value, collector.rows.add)
+                    continue
+            # A {% block %} is of no use once it has ended.
+            is_block = type(value) is BlockNode
+            unstored[name] = Placeholder(giving_up.variable(name)) if is_block else value
+
+        hole = hole._replace(
+            arguments=stored,
+            unstored=tuple(sorted(unstored)),
+            state=collector.number_of(around.render_state[1]),
+            loops=loops[::-1],
+            outer_arguments=outer_arguments if sees_outer else None,
+            live_variables=unstored,
         )
+        return collector.markers.add(hole, self.location)
+
+
+def _variables_in(code: Iterable[str]) -> frozenset[str]:
+    """The words in tags that may be variables. Too many do no harm."""
+    return frozenset(_VARIABLE.findall(" ".join(_QUOTED.sub(" ", each) for each in code)))
+
+
+def _cycles_in(nodelist: NodeList) -> list[Node]:
+    """A cycle is there once for each tag that advances or resets it."""
+    resets: list[Any] = nodelist.get_nodes_by_type(ResetCycleNode)
+    return [*nodelist.get_nodes_by_type(CycleNode), *(reset.node for reset in resets)]
 
 
 def _is_the_visitor(
@@ -155,8 +263,8 @@ def parse_nocache(parser: Parser, token: Token) -> NoCacheNode:
             )
     ahead: list[Any] = list(parser.tokens)  # the last one is next
     nodelist = parser.parse(("endnocache",))
-    text = "\n".join(inner.contents for inner in (token, *ahead[len(parser.tokens) :]))
+    tokens = [token, *ahead[len(parser.tokens) :]]
     parser.delete_first_token()
     nodes = parser.extra_data.setdefault(_NODES, {})
-    node = nodes[len(nodes)] = NoCacheNode(nodelist, named, len(nodes), text)
+    node = nodes[len(nodes)] = NoCacheNode(nodelist, named, len(nodes), tokens)
     return node

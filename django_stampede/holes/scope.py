@@ -1,18 +1,23 @@
-"""What the inside of a `{% nocache %}` can see. It is the same whether it is deferred or not."""
+"""The context in which a hole runs. Its parts come from the live render, or from a stored hole."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeGuard
 
 from django.db.models import Model
 from django.http import HttpRequest
 from django.template import Context, Engine, RequestContext, Template
 from django.template.base import NodeList
+from django.template.loader_tags import BLOCK_CONTEXT_KEY
 
+from django_stampede.holes import giving_up
+from django_stampede.holes.giving_up import Placeholder
 from django_stampede.holes.locating import BlockState
-from django_stampede.holes.rows import LazyRow, Rows
+from django_stampede.holes.rows import LazyRow, RowLoader
 from django_stampede.hooks import private
 from django_stampede.tracking.api import note_read
 
+Layer = dict[Any, Any]  # one of a context's dicts
 _SCOPE = "stampede.scope"
 
 
@@ -29,9 +34,9 @@ def root_of(context: Context) -> dict[Any, Any]:
 class Scope:
     """What the holes of one response share: the context processors' output, and rows."""
 
-    def __init__(self, request: HttpRequest | None, rows: Rows | None = None) -> None:
+    def __init__(self, request: HttpRequest | None) -> None:
         self.request = request
-        self.rows = rows or Rows()
+        self.rows = RowLoader()
         self._processed: dict[Engine, Mapping[str, object]] = {}
 
     @classmethod
@@ -56,41 +61,33 @@ class Scope:
         return self._processed[engine]
 
 
-class _Unnamed(dict[str, object]):
-    """Notes a look-up and does not raise, as `{% if %}` would swallow that."""
+class UnstoredLayer(dict[str, object]):
+    """The variables that were around a hole. Looking up one that is a placeholder gives up.
 
-    def __init__(self, names: Collection[str], used: list[str]) -> None:
-        super().__init__()
-        self._names = names
-        self._used = used
-        if "forloop" in names:  # each {% for %} fetches it, for its parentloop
-            self["forloop"] = _UnnamedLoop(used)
+    `Context.flatten()` copies them past this class, which is no use of them yet.
+    """
 
-    def __contains__(self, name: object) -> bool:
-        if name in self._names and name != "forloop":
-            self._used.append(str(name))
-        return super().__contains__(name)
+    def __getitem__(self, name: str) -> object:
+        value = dict.__getitem__(self, name)
+        if type(value) is Placeholder and name != "forloop":  # each {% for %} fetches that one
+            giving_up.give_up_for(giving_up.variable(name))
+        return value
 
 
-class _UnnamedLoop(dict[str, object]):
-    """Stands for an outer `forloop`."""
-
-    def __init__(self, used: list[str]) -> None:
-        super().__init__()
-        self._used = used
-
-    def __missing__(self, name: str) -> str:
-        self._used.append("forloop")
-        return ""
+@lru_cache(maxsize=1024)
+def placeholders_for(names: tuple[str, ...]) -> Mapping[str, object]:
+    return {name: Placeholder(giving_up.variable(name)) for name in names}
 
 
 class Surroundings(NamedTuple):
-    """What a block takes from the place where it stands."""
+    """What a hole takes from the place where it stands."""
 
     template: Template
     blocks: BlockState
-    values: Mapping[str, object]
-    unnamed: Collection[str]
+    arguments: Mapping[str, object]
+    layers: Sequence[Layer]  # of the context around it
+    # Where tags keep their state: the render context's first dict and its last.
+    render_state: tuple[Layer, Layer]
     autoescape: bool
     use_l10n: bool | None
     use_tz: bool | None
@@ -100,24 +97,35 @@ def _is_row(value: object) -> TypeGuard[Model]:
     return issubclass(type(value), (Model, LazyRow))  # isinstance() would load other lazy objects
 
 
-def render_in(scope: Scope, around: Surroundings, nodelist: NodeList) -> tuple[str, list[str]]:
-    """The output, and the outer variables that it used without naming them."""
+def render_in(scope: Scope, around: Surroundings, nodelist: NodeList) -> str:
+    """Variables that the nodes set stay inside, as they do in `{% with %}`."""
     context = Context() if scope.request is None else RequestContext(scope.request)
     context.autoescape = around.autoescape
     context.use_l10n = around.use_l10n
     context.use_tz = around.use_tz
     context.template = around.template
     context.template_name = around.template.name
-    root_of(context)[_SCOPE] = scope
-    used: list[str] = []
-    if around.unnamed:
-        context.dicts.append(_Unnamed(around.unnamed, used))
-    context.dicts.append({**scope.processed(around.template.engine), **around.values})
-    # A fragment inside may show these rows with no query of its own, so tracking is told of them.
-    for row in {id(value): value for value in around.values.values() if _is_row(value)}.values():
-        note_read(row.__class__, row._state.db)
-    # The context is this block's alone, so nothing needs to be popped.
+    # The context is this hole's alone, so nothing needs to be popped.
+    context.dicts += around.layers
+    context.dicts.append({**scope.processed(around.template.engine), **around.arguments})
+    root, state = around.render_state
+    root.setdefault(_SCOPE, scope)
+    context.render_context.dicts = [root, state]
     context.render_context.template = around.template
-    context.render_context.dicts.append({})
+
+    # A fragment inside may show these rows with no query of its own, so tracking is told of them.
+    for value in around.arguments.values():
+        if _is_row(value):
+            note_read(value.__class__, value._state.db)
+
+    if around.blocks.versions is None and around.blocks.current is None:
+        return nodelist.render(context)
+    outer_versions = state.get(BLOCK_CONTEXT_KEY)  # a fragment's holes use the live state
     around.blocks.enter(context)
-    return nodelist.render(context), used
+    try:
+        return nodelist.render(context)
+    finally:
+        if outer_versions is None:
+            state.pop(BLOCK_CONTEXT_KEY, None)
+        else:
+            state[BLOCK_CONTEXT_KEY] = outer_versions

@@ -5,20 +5,24 @@ announces an event (`events.py`), and the layers above listen.
 
 - `handler.py`, `database.py` and `csrf.py` have the patches that `install()` makes for good.
 - `locale.py` has more of those, which see the active language and time zone being used.
+  `rows.py` has the one that sees instances being loaded.
 - `drivers.py` and `sites.py` have those that it makes where a site uses that driver or app.
 - `tracing.py` has those that are in place only while a page is being explained.
 - `objects.py`, `request.py` and `context.py` change single objects, while a build watches them.
 - `variables.py` finds the site's thread-locals and context variables, and `variable_reads.py`
   sees their reads.
+- `undoing.py` puts the session and the messages back when a hit is given up.
 - `private.py` has the private names, and `stack.py` reads the call stack.
 
 docs/architecture.md lists the patches, with the reason for each.
 """
 
-from django_stampede.hooks import csrf, database, drivers, handler, locale, sites
+from django_stampede.hooks import csrf, database, drivers, handler, locale, rows, sites
 from django_stampede.hooks.patching import PatchSet
 
-_patches = PatchSet(*handler.PATCHES, *database.PATCHES, *csrf.PATCHES, *locale.PATCHES)
+_patches = PatchSet(
+    *handler.PATCHES, *database.PATCHES, *csrf.PATCHES, *locale.PATCHES, *rows.PATCHES
+)
 
 
 def install() -> None:

@@ -5,7 +5,7 @@ them. And under ASGI a signal's receivers run in a context of their own, so a co
 that one sets would not reach the view.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -38,6 +38,9 @@ transaction_ending: list[Callable[[Proceed, BaseDatabaseWrapper, TransactionStep
 
 # Around `Site.objects.get_current()`, with that manager.
 site_wanted: list[Callable[[Proceed, Any], object]] = []
+
+# With the instances that a query is about to give. The listener returns them, or wraps them.
+instances_loading: list[Callable[[Iterator[Any]], Iterator[Any]]] = []
 
 # With the masked token, as `get_token` returns it.
 csrf_token_made: list[Callable[[str], None]] = []

@@ -92,6 +92,7 @@ def contents_of(cell: CellType) -> tuple[object, ...]:
 unmask_csrf_token: Callable[[str], str] = csrf._unmask_cipher_token  # type: ignore[attr-defined]
 CSRF_USED = "CSRF_COOKIE_NEEDS_UPDATE"
 CSRF_SECRET = "CSRF_COOKIE"
+CSRF_CHECKED = "csrf_processing_done"  # an attribute of the request
 MESSAGES = "_messages"
 # What outer middleware reads from a response: X-Frame-Options, Django's CSP, django-csp.
 RESPONSE_ATTRIBUTES = (
@@ -178,6 +179,12 @@ def given_to_lazy(lazy: Any) -> object:
     """The function of an unevaluated lazy object, or the arguments of a lazy string."""
     own = vars(lazy)
     return (own.get("_args"), own.get("_kw")) if "_setupfunc" not in own else own["_setupfunc"]
+
+
+def evaluate_lazy(lazy: Any) -> object:
+    if lazy._wrapped is empty:
+        lazy._setup()
+    return lazy._wrapped
 
 
 def module_that_loads(lazy: Any) -> str:

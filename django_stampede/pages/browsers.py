@@ -7,6 +7,7 @@ from django.utils.cache import patch_cache_control, patch_vary_headers
 
 from django_stampede.conf.pages import DEFAULT_BYPASS_HEADERS, site_settings
 from django_stampede.hooks.request import header_name
+from django_stampede.pages.headers import make_private
 from django_stampede.pages.stored import Page
 from django_stampede.pages.visit import Visit
 from django_stampede.visitor.attributes import describe_now
@@ -16,8 +17,9 @@ from django_stampede.visitor.inputs import LAZY
 
 def allow_caching(visit: Visit, page: Page, response: HttpResponseBase) -> None:
     patch_cache_control(response, max_age=visit.policy.browser_ttl)
-    if (headers := _selecting_headers(visit, page)) is None:
-        patch_cache_control(response, private=True)
+    headers = _selecting_headers(visit, page)
+    if headers is None:
+        make_private(response)
     elif headers:
         patch_vary_headers(response, sorted(map(str.title, headers)))
 

@@ -2,10 +2,11 @@
 
 import gzip
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.middleware.csrf import CsrfViewMiddleware
 from django.middleware.gzip import GZipMiddleware
 from django.utils.text import compress_string
 
@@ -13,41 +14,63 @@ from django_stampede.holes.collector import HoleCollector, open_collectors
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.markers import refuse_kept_markers
 from django_stampede.holes.scope import Scope
-from django_stampede.holes.stored import Holes, splice
+from django_stampede.holes.stored import CannotFill, Holes, splice
 from django_stampede.holes.tokens import Tokens
-from django_stampede.hooks.private import CSRF_USED
-from django_stampede.pages.headers import make_private
+from django_stampede.hooks.private import CSRF_SECRET, CSRF_USED
+from django_stampede.pages.headers import is_untrue_once_filled, make_private
 from django_stampede.runtime.executors import Executor
 from django_stampede.visitor import advice
 
-# They describe the shared part alone, or would let another cache keep the whole.
-_SHARED_HEADERS = frozenset({"etag", "last-modified", "content-length", "expires"})
 # Hits can share the result, as each decodes the arguments anew.
 _parse_short = lru_cache(maxsize=256)(Holes.loads)
-_LONGEST_KEPT = 4096
+_LONGEST_KEPT = 16384
+_ASCII = "0x<i> &\"'\n"
 _LOST = (
     "was rendered by render(), but its view answered with something else. If the view kept that "
     "output, as for a mail, it holds a marker in place of the block. Use render_to_string()."
 )
 
 
-def cut_holes(response: HttpResponseBase, collector: HoleCollector, tokens: Tokens) -> Holes:
+async def cut_holes(
+    executor: Executor, response: HttpResponseBase, collector: HoleCollector, tokens: Tokens
+) -> Holes:
     """After a render. It leaves the response with the shared part as its content."""
     markers = collector.markers
     status = response.status_code
     cuts_tokens = status == 200
     text = _text_of(response, unzip=bool(markers) or (cuts_tokens and tokens.were_used))
+    charset = response.charset if markers else ""
+    if markers and not _extends_ascii(charset):
+        # As in UTF-16, no marker can be found in those bytes. So the shared part is kept as UTF-8.
+        text = text.encode("latin-1").decode(charset).encode().decode("latin-1")
     whole = markers.scrub(text) if status >= 500 else text
     # A view may render a page and then answer with a redirect or an error instead.
     shared, places = markers.cut(whole, may_be_lost=status != 200)
-    for where in markers.lost if status < 500 else ():
-        advice.warn_once(f"lost {where}", f"{{% nocache %}} in {where} {_LOST}")
+    for location in markers.lost if status < 500 else ():
+        advice.warn_once(f"lost {location}", f"{{% nocache %}} in {location} {_LOST}")
     if cuts_tokens:
         shared, places = tokens.cut(shared, places)
     if places or whole != text:
         assert isinstance(response, HttpResponse)
         response.content = shared.encode("latin-1")
-    return Holes(places, collector.calls if status < 500 else ())
+    if places:
+        _drop_untrue_headers(response)
+    if status >= 500:
+        collector.calls.clear()
+
+    finish = partial(collector.finish, places, may_be_stored=status < 400)
+    holes = await executor.call(finish) if collector.rows else finish()
+    return holes._replace(charset=charset)
+
+
+@lru_cache(maxsize=32)
+def _extends_ascii(charset: str) -> bool:
+    return _ASCII.encode(charset) == _ASCII.encode()
+
+
+def _drop_untrue_headers(response: HttpResponseBase) -> None:
+    for name in list(filter(is_untrue_once_filled, response.headers)):
+        del response.headers[name]
 
 
 def filling_for(request: HttpRequest, stored: str) -> Filling:
@@ -72,8 +95,21 @@ async def fill(
     """The one place where a page's holes run. Its build has ended, so their reads are not its."""
 
     def run() -> None:
-        _insert(response, filling.texts())
+        holes = filling.holes
+        # @csrf_protect reads and sets the cookie around the view, which the holes are outside of.
+        csrf = CsrfViewMiddleware(lambda request: response) if holes.sets_csrf_cookie else None
+        if csrf and CSRF_SECRET not in request.META:
+            csrf.process_request(request)
+        try:
+            _insert(response, filling.texts(), holes.charset)
+        except CannotFill:
+            # The view has run for this request, and must not run twice. Its template can.
+            if not (holes.own and holes.own.render_again):
+                raise
+            _set_body(response, holes.own.render_again().encode(holes.charset))
         filling.call(request, response)
+        if csrf:
+            csrf.process_response(request, response)
         if response.cookies:
             make_private(response)
 
@@ -92,20 +128,32 @@ def check_uncached(response: object) -> None:
 def leave_empty(request: HttpRequest, response: HttpResponseBase, holes: Holes) -> None:
     """For a replay, whose response only the outer middleware sees."""
     request.META.pop(CSRF_USED, None)  # with CSRF_USE_SESSIONS it would get a session
-    _insert(response, [(offset, "") for offset, _ in holes.places])
+    _insert(response, [(offset, "") for offset, _ in holes.places], holes.charset)
 
 
-def _insert(response: Any, texts: Sequence[tuple[int, str]]) -> None:
+def _insert(response: Any, texts: Sequence[tuple[int, str]], charset: str) -> None:
     if not texts:
         return
-    charset = response.charset  # which parses a header each time
-    content = splice(response.content, [(at, text.encode(charset)) for at, text in texts])
+    if not charset:
+        charset = response.charset
+    elif not _extends_ascii(charset):
+        content = splice(response.content, [(at, text.encode()) for at, text in texts])
+        _set_body(response, content.decode().encode(charset))
+        return
+    _set_body(
+        response, splice(response.content, [(at, text.encode(charset)) for at, text in texts])
+    )
+
+
+def _set_body(response: Any, content: bytes) -> None:
+    """Make the response one visitor's. A worker of 0.2 may have stored it with untrue headers."""
     names = set(map(str.lower, response.headers))  # asking for one that it lacks is slow
     if "content-encoding" in names and _is_zipped(response):
         content = compress_string(content, max_random_bytes=GZipMiddleware.max_random_bytes)
     response.content = content
-    for name in names & _SHARED_HEADERS:
-        del response.headers[name]
+    for name in names:
+        if name == "expires" or is_untrue_once_filled(name):
+            del response.headers[name]
     if "cache-control" in names:
         make_private(response)
     else:

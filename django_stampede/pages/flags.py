@@ -14,3 +14,5 @@ STATUS = "_stampede_status"
 COUNTED = "_stampede_counted"
 # On a replay: what became of it, for its sender.
 OUTCOME = "_stampede_outcome"
+# On a stored page's response: the language that its view left active.
+LANGUAGE = "_stampede_language"

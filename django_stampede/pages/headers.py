@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.cache import get_conditional_response
@@ -17,6 +18,14 @@ CACHE_NAME = "stampede"
 UNBOUNDED = Lifetime(math.inf, math.inf)
 # These would let a proxy keep a response that is one visitor's.
 _FOR_PROXIES = "public", "s-maxage", "private"
+# So would these, whatever Cache-Control says, and the likes of CDN-Cache-Control (RFC 9213).
+_PROXY_HEADERS = frozenset({"surrogate-control", "edge-control", "x-accel-expires"})
+# These are true of one exact body (RFC 9110, 9421 and 9530).
+_BODY_HEADERS = frozenset(
+    {"etag", "last-modified", "content-length", "content-md5", "digest", "content-digest"}
+    | {"repr-digest", "unencoded-digest", "signature", "signature-input"}
+)
+_AGAINST_STALE = ("must-revalidate", "proxy-revalidate")  # RFC 9111, 4.2.4
 
 
 def parse_list(value: str) -> dict[str, str]:
@@ -40,7 +49,19 @@ def cookies_set(response: HttpResponseBase) -> dict[str, str]:
     return cookies
 
 
+def _is_for_proxies(name: str) -> bool:
+    return name.lower() in _PROXY_HEADERS or name.lower().endswith("-cache-control")
+
+
+@lru_cache(maxsize=256)
+def is_untrue_once_filled(name: str) -> bool:
+    """Whether a header describes the shared part alone, or lets a proxy keep the whole."""
+    return name.lower() in _BODY_HEADERS or _is_for_proxies(name)
+
+
 def make_private(response: HttpResponseBase) -> None:
+    for header in list(filter(_is_for_proxies, response.headers)):
+        del response.headers[header]
     directives = parse_list(response.headers.get("Cache-Control", ""))
     kept = [item for name, item in directives.items() if name not in _FOR_PROXIES]
     response.headers["Cache-Control"] = ", ".join((*kept, "private"))
@@ -62,6 +83,22 @@ def own_lifetime(headers: Iterable[Sequence[str]], made_at: float) -> Lifetime:
     return Lifetime(fresh, fresh + _seconds(directives.get("stale-while-revalidate", "")))
 
 
+def directive_against_stale(headers: Iterable[Sequence[str]]) -> str:
+    """The directive by which a response must not be served stale, if it has one."""
+    for name, value in headers:
+        if name.lower() == "cache-control":
+            return next((each for each in _AGAINST_STALE if each in parse_list(value)), "")
+    return ""
+
+
+def own_age(headers: Iterable[Sequence[str]]) -> int:
+    """The age that a response had already, as one that the view fetched from elsewhere may."""
+    for name, value in headers:
+        if len(name) == 3 and name.lower() == "age":
+            return int(min(_seconds(value), 2**31))  # RFC 9111, 1.2.2
+    return 0
+
+
 def _seconds(text: str) -> float:
     """What is not a number counts as none, which is the safe side."""
     digits = text.strip(' \t"')
@@ -78,19 +115,24 @@ def report_status(request: HttpRequest, response: HttpResponseBase, status: str)
     response.headers[STATUS_HEADER] = text
 
 
-def _restore_status(request: HttpRequest, response: HttpResponseBase | None) -> None:
-    """Fallback middleware, for one, replaces the response that had our header."""
+def _finish(request: HttpRequest, response: HttpResponseBase | None) -> None:
+    """Mend what the outer layers have done to our headers."""
     status = vars(request).get(STATUS)
-    if status and response is not None and STATUS_HEADER not in response.headers:
+    if not status or response is None:
+        return
+    if STATUS_HEADER not in response.headers:  # fallback middleware has replaced the response
         report_status(request, response, status)
+    # CommonMiddleware gives a 304 the length 0, but only the page's is allowed (RFC 9110, 8.6).
+    if response.status_code == 304 and response.headers.get("Content-Length") == "0":
+        del response.headers["Content-Length"]
 
 
-async def _restore_status_async(request: HttpRequest, response: HttpResponseBase | None) -> None:
-    _restore_status(request, response)
+async def _finish_async(request: HttpRequest, response: HttpResponseBase | None) -> None:
+    _finish(request, response)
 
 
-events.response_leaving.append(_restore_status)
-events.async_response_leaving.append(_restore_status_async)
+events.response_leaving.append(_finish)
+events.async_response_leaving.append(_finish_async)
 
 
 def conditional(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
@@ -115,5 +157,8 @@ def _keep_policies(page: HttpResponseBase, answer: HttpResponseBase) -> None:
     own = vars(page)
     vars(answer).update({name: own[name] for name in private.RESPONSE_ATTRIBUTES if name in own})
     for name, value in page.items():
-        if not name.lower().startswith("content-") or "security-policy" in name.lower():
+        lower = name.lower()
+        # Without the page's own language, LocaleMiddleware would put in the request's.
+        is_kept = lower == "content-language" or "security-policy" in lower
+        if is_kept or not lower.startswith("content-"):
             answer.headers.setdefault(name, value)

@@ -19,7 +19,7 @@ from django_stampede.holes.filling import Filling
 from django_stampede.holes.stored import CannotFill
 from django_stampede.pages import variants
 from django_stampede.pages.filling import filling_for
-from django_stampede.pages.headers import own_lifetime
+from django_stampede.pages.headers import directive_against_stale, own_lifetime
 from django_stampede.pages.loaders import (
     PageFailed,
     RenderLoader,
@@ -40,9 +40,11 @@ from django_stampede.pages.stored import (
 )
 from django_stampede.pages.variants import VariantKey
 from django_stampede.pages.visit import Visit
+from django_stampede.visitor import advice
 from django_stampede.visitor.audience import ATTRIBUTE
 from django_stampede.visitor.identity import has_session, has_session_key
 from django_stampede.visitor.inputs import PARAMETER
+from django_stampede.visitor.reasons import REASONS, Finding
 from django_stampede.visitor.state import learn_of
 from django_stampede.visitor.variants import note_variant_hit
 
@@ -142,6 +144,12 @@ async def _filling(visit: Visit, page: Page) -> Filling:
 
 def _has_expired(visit: Visit, page: Page, entry: Entry) -> bool:
     """Whether it is past the lifetime that it gave itself, however long the store keeps it."""
+    directive = directive_against_stale(page.headers)
+    if directive:
+        reason = REASONS["must-revalidate"]
+        text = Finding(reason, directive).fill_in(f"{reason.message} {reason.remedy}")
+        advice.warn_once(f"{visit.view_name} stale", f"The view {visit.view_name}: {text}")
+        return True
     if visit.policy.view:
         return False
     return (entry.age or 0) >= own_lifetime(page.headers, entry.stored_at or 0).total

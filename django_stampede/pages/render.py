@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
+from django.utils import translation
 
 from django_stampede import hooks
 from django_stampede.conf.lifetimes import Lifetime
@@ -21,7 +22,7 @@ from django_stampede.holes.stored import Holes
 from django_stampede.holes.tokens import Tokens
 from django_stampede.hooks import private
 from django_stampede.pages.filling import cut_holes
-from django_stampede.pages.flags import DECORATED, EXEMPT, WATCHED
+from django_stampede.pages.flags import DECORATED, EXEMPT, LANGUAGE, WATCHED
 from django_stampede.pages.headers import UNBOUNDED, cookies_set, names_in, own_lifetime
 from django_stampede.pages.stored import plain_data
 from django_stampede.pages.visit import Visit
@@ -76,6 +77,7 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
     before = _Before(request, visit.policy.inside_view)
     collector = HoleCollector(capture, request)
     tokens = Tokens(request, collector)
+    language = translation.get_language()
     holes = Holes()
     filling = None
     result: HttpResponseBase | Exception
@@ -87,9 +89,9 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
             result = error
     try:
         if isinstance(result, HttpResponseBase):
-            holes = cut_holes(result, collector, tokens)
+            holes = await cut_holes(executor, result, collector, tokens)
         if holes:
-            filling = await executor.compute(lambda: Filling(holes, Scope(request, collector.rows)))
+            filling = await executor.compute(lambda: Filling(holes, Scope(request)))
     except Exception as error:
         result = error
 
@@ -108,6 +110,8 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
     keyed = _only_headers_and_attributes(await visit.read_by_vary_on()) if can_be_keyed else {}
     vary = names_in(response, "Vary")
     attributes = _plain_attributes(response)
+    if attributes is not None and translation.get_language() != language:
+        attributes[LANGUAGE] = translation.get_language()
     # The decorator's numbers were chosen for this view. The middleware's were not.
     longest = UNBOUNDED if visit.policy.view else own_lifetime(headers, time.time())
     # A view that is being explained made this request, and its writes will be rolled back.
@@ -127,6 +131,7 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
         writes=capture.writes.copy(),
         random_order="" if visit.policy.view else capture.random_order,  # a decorator asks for it
         tag_count=len(visit.options.tags) + len(capture.tags.get(visit.handle.runtime, ())),
+        unfillable=collector.unfillable,
         status=response.status_code,
         is_streaming=response.streaming,
         size=len(body) + len(stored_holes),

@@ -3,8 +3,9 @@
 import math
 from functools import partial
 
+from django.conf import settings
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
-from django.utils.cache import patch_cache_control
+from django.utils import translation
 
 from django_stampede.backends.aliases import get_cache_unless_dummy
 from django_stampede.conf.pages import site_settings
@@ -16,8 +17,8 @@ from django_stampede.pages import browsers
 from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.counting import count_request
 from django_stampede.pages.filling import check_uncached, fill, leave_empty
-from django_stampede.pages.flags import OUTCOME, STATUS
-from django_stampede.pages.headers import conditional, report_status
+from django_stampede.pages.flags import LANGUAGE, OUTCOME, STATUS
+from django_stampede.pages.headers import conditional, make_private, own_age, report_status
 from django_stampede.pages.loaders import render_for_sender
 from django_stampede.pages.lookup import outcome_of
 from django_stampede.pages.outcome import Outcome, bypass
@@ -96,18 +97,18 @@ async def respond(
         else:
             try:
                 response = await _page_response(visit, outcome)
-            except CannotFill:  # a hole needs a row that has been deleted
+            except CannotFill as error:  # the hit is given up
                 if outcome.pending or outcome.entry is None:
                     raise
                 await replace_entry(visit.handle, visit.options, outcome.key, outcome.entry, b"", 0)
                 # Not for the cache: holes have run, and what they loaded would be read unseen.
-                instead = bypass("deleted-row", counts_against_cap=True)
+                instead = bypass(error.detail, counts_against_cap=True)
                 return await respond(request, run_view, instead, visit)
 
         if not isinstance(response, HttpResponseBase):
             return response  # Django has the better error for a view that returned something else
         if visit and visit.visitor.user is not None:
-            patch_cache_control(response, private=True)
+            make_private(response)
         report_status(request, response, cache_status)
         if visit and outcome.pending:
             _hand_over(visit, outcome, response)
@@ -130,6 +131,9 @@ async def _page_response(visit: Visit, outcome: Outcome) -> HttpResponseBase:
     else:
         assert page
         response = page.response()
+        if page.attributes and LANGUAGE in page.attributes:
+            # As the view did. LocaleMiddleware takes Content-Language from it.
+            translation.activate(getattr(response, LANGUAGE) or settings.LANGUAGE_CODE)
     if outcome.filling and visit.replay:
         leave_empty(request, response, outcome.filling.holes)
     elif outcome.filling:
@@ -144,9 +148,10 @@ async def _page_response(visit: Visit, outcome: Outcome) -> HttpResponseBase:
     if page and browser_ttl:
         browsers.allow_caching(visit, page, response)
     response = conditional(request, response)
-    if outcome.entry and not outcome.pending:
+    if page and outcome.entry and not outcome.pending:
         # Browsers take the age off max-age, and `browser_ttl` counts from now.
-        response["Age"] = 0 if browser_ttl else int(outcome.entry.age or 0)
+        time_stored = 0 if browser_ttl else int(outcome.entry.age or 0)
+        response["Age"] = own_age(page.headers) + time_stored
     return response
 
 
@@ -164,7 +169,7 @@ def _hand_over(visit: Visit, outcome: Outcome, response: HttpResponseBase) -> No
         if left is not None and final.page is None:
             report_status(visit.request, left, final.cache_status())
             if visit.policy.browser_ttl:
-                patch_cache_control(left, private=True)
+                make_private(left)
 
     assert outcome.pending
     outcome.pending.hand_over(response)

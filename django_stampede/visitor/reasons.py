@@ -46,6 +46,7 @@ class Evidence:
     writes: Mapping[str, str] = field(default_factory=dict)  # by table, the line
     random_order: str = ""  # the line of such a query
     tag_count: int = 0
+    unfillable: str = ""  # which of its holes needs what, if a hit could not give that
 
     has_hole_in_place: bool = False  # only a fragment minds these two
     passed_out: str = ""
@@ -396,6 +397,12 @@ REASONS: dict[str, Reason] = {
         "Put what the callback reads of the request into that value's key, or do not read it.",
         [PERSONAL_PART], is_logged=True,
     ),
+    "unfillable": Reason(  # holes/giving_up.py logs it, as soon as it is known
+        "hole", "stops", lambda e: [e.unfillable] if e.unfillable else [],
+        "The hole at {name}, which a hit cannot give it, so its page or fragment is not stored.",
+        "Give the hole plain data or saved rows as arguments, as in {% nocache price=item.price %},"
+        " or move that part out of it.",
+    ),
     "hole-in-place": Reason(
         "fragment", "stops", lambda e: e.has_hole_in_place,
         "It holds a {% nocache %} that ran in place.", _MOVE_OUT,
@@ -483,6 +490,10 @@ REASONS: dict[str, Reason] = {
     ),
 
     # It costs hits in another way.
+    "must-revalidate": _before_render(
+        "stale", "Its response has Cache-Control: {name}, so it is never served stale.",
+        "If a stale page may be served while the new one is rendered, remove that.", "note",
+    ),
     "outdates": _before_render(
         "tracking", _OUTDATES,
         'If every edit of that model may show late, give it a TRACK["MAX_LAG"].', "note",

@@ -20,3 +20,9 @@ def each_site(request, settings, cache, flavour, db):
 def site(settings, cache, db):
     """For rules that the way in makes no difference to."""
     return _site(settings, "middleware", is_async=False)
+
+
+@pytest.fixture
+def untracked(cache, configure):
+    """For what a hit does about a write, which would otherwise have ended the page."""
+    configure(TRACK=False)

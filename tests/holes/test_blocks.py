@@ -171,13 +171,15 @@ def test_it_works_through_the_local_tier(site, configure):
     assert [a.text for a in answers if is_hit(a)] == ["<ann>", "<bob>", "<cy>"]
 
 
+@pytest.mark.usefixtures("untracked")
 def test_rows_are_loaded_lazily_and_together(site, django_assert_num_queries):
     groups = [Group.objects.create(name=name) for name in "abc"]
     inside = "{{ g.pk }}{% if request.COOKIES.show %}{{ g.name }}{% endif %}"
     loop = f"{{% for g in groups %}}{{% nocache g %}}{inside}{{% endnocache %}}{{% endfor %}}"
-    page_from(site, loop * 2, {"groups": groups})
-    with django_assert_num_queries(0):
+    page_from(site, loop * 2, {"groups": Group.objects.order_by("pk").all})
+    with django_assert_num_queries(2):  # the template's own
         site.visitor(show="1").get()
+    with django_assert_num_queries(0):
         assert site.get().text == "".join(str(g.pk) for g in groups) * 2
     Group.objects.filter(name="b").update(name="B")
     with django_assert_num_queries(1):
@@ -185,6 +187,7 @@ def test_rows_are_loaded_lazily_and_together(site, django_assert_num_queries):
 
 
 @pytest.mark.parametrize("use", ["{{ g.name }}", "{% if g.name == 'a' or x %}a{% endif %}"])
+@pytest.mark.usefixtures("untracked")
 def test_a_deleted_row_makes_a_miss(each_site, use):
     Group.objects.create(name="a")
     source = f"[{{% for g in groups %}}{{% nocache g %}}{use}{{% endnocache %}}{{% endfor %}}]"
@@ -216,30 +219,12 @@ def test_the_context_processors_run_once_for_all_holes(site, settings):
 
 
 @pytest.mark.parametrize("method", ["get", "post"])
-def test_it_sees_only_what_it_names(site, method):
-    inside = "{{ a }}{{ b }}{{ c }}{{ absent|default:'-' }}"
-    source = f"{{% nocache a absent c=b|upper %}}{inside}{{% endnocache %}}"
+def test_it_may_name_an_expression_or_a_variable_that_is_absent(site, method):
+    source = (
+        "{% nocache a absent c=b|upper %}{{ a }}{{ c }}{{ absent|default:'-' }}{% endnocache %}"
+    )
     page_from(site, source, {"a": "a", "b": "b"})
     assert site.visitor().request(method).text == "aB-"
-
-
-@pytest.mark.parametrize("method", ["get", "post"])
-@pytest.mark.parametrize(
-    ("inside", "name"),
-    [
-        ("{{ n }}", "n"),
-        ("{% if n == 1 or x %}{% endif %}", "n"),
-        ("{{ forloop.first }}", "forloop"),
-    ],
-)
-def test_under_debug_an_unnamed_variable_raises(site, settings, method, inside, name):
-    settings.DEBUG = True
-    fine = "{% nocache %}{% for m in 'a' %}{{ m }}{{ forloop.first }}{% endfor %}{% endnocache %}"
-    page_from(
-        site, f"{{% for n in 'a' %}}{fine}\n{{% nocache %}}{inside}{{% endnocache %}}{{% endfor %}}"
-    )
-    error = error_of(site.visitor().request(method))
-    assert f"page.html, line 2 uses the outer variable {name!r}" in error
 
 
 MISUSES = {

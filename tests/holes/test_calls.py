@@ -96,6 +96,7 @@ def test_refreshes_and_warming_are_no_visits(site):
     assert (view.runs, len(visits)) == (2, 1)
 
 
+@pytest.mark.usefixtures("untracked")
 def test_no_call_runs_before_a_deleted_row_makes_a_miss(site):
     Group.objects.create(name="a")
 

@@ -1,15 +1,19 @@
-"""On random templates with holes, each visitor gets what she would get with no cache."""
+"""On random templates with holes, each visitor gets what they would get with no cache."""
 
 import copy
+import datetime as dt
 import random
 import re
 
 import pytest
 from django.contrib import messages
+from django.contrib.auth.models import Group
 from django.core import mail
+from django.db.models import TextChoices, Value
 from django.http import HttpResponse
 from django.shortcuts import render
 from django.template.loader import render_to_string
+from django.templatetags.tz import do_timezone
 
 from django_stampede import invalidate_url
 from django_stampede.hooks import private
@@ -27,6 +31,30 @@ PERSONAL = [
     "{{ request.META.HTTP_X_VISITOR|upper }}",
     "{% for message in messages %}{{ message }}{% endfor %}",
 ]
+# What a hole takes from around it. Only `n` is ever named.
+OF_THE_PAGE = [
+    "{% cycle 'a' 'b' 'c' %}",
+    "{% ifchanged n %}+{% else %}={% endifchanged %}",
+    "{{ forloop.counter }}{{ forloop.parentloop.last }}",
+    "{{ row.rank }}{{ row.name }}",
+    "{{ size.label }}",
+    "{{ at|date:'H' }}",
+    "{% look_up 'size' %}",
+    "{{ numbers|length }}",
+]
+
+
+def context_of_view(has_row):
+    row = None
+    if has_row:
+        row = Group.objects.annotate(rank=Value(7)).get()
+        row.name = "unsaved"
+    at = do_timezone(dt.datetime(2026, 1, 1, tzinfo=dt.UTC), "Asia/Tokyo")
+    return {"n": "p", "row": row, "size": Size.SMALL, "at": at, "numbers": range(3)}
+
+
+class Size(TextChoices):
+    SMALL = "s", "Small"
 
 
 def is_reference(request):
@@ -51,11 +79,13 @@ class Templates:
         """`where` is the nearest of "page", "fragment" and "hole" around it."""
         roll = self.chance.random()
         if depth == 0:
-            if roll < {"page": 0.04, "fragment": 0, "hole": 0.7}[where]:
+            if roll < {"page": 0.04, "fragment": 0, "hole": 0.4}[where]:
                 return self.chance.choice(PERSONAL)
-            return self.chance.choice(
-                ["{{ n }}", "<b>", "é", " {{ csrf_token }} "][: 3 + (roll > 0.9)]
-            )
+            if roll > 0.9:
+                return " {{ csrf_token }} "
+            if where == "hole" and roll > 0.4:
+                return "".join(self.chance.sample(OF_THE_PAGE, 2))
+            return self.chance.choice(["{{ n }}", "<b>", "é"])
         wraps = [self.hole] * 4 + [self.loop, self.include, self.blocks, self.fragment] * 2
         if roll < 0.08:
             wraps = [self.filtered, self.rendered_by_a_call]
@@ -113,19 +143,20 @@ def confide(request):
 def build_site(site, chance):
     templates, site.misusing = Templates(chance), set()
 
-    def view_of(page, letter):
+    def view_of(page, letter, has_row):
         def view(request):
             if letter:
                 text = render_to_string(letter, {"n": "m"}, request)
                 mail.send_mail(request.META.get("HTTP_X_VISITOR", ""), text, None, ["a@b.example"])
-            return render(request, page, {"n": "p"})
+            return render(request, page, context_of_view(has_row))
 
         return view
 
     for n in range(PAGES):
         letter = templates.named(templates.hole(1, "page")) if n == 1 else None
         templates.has_filter = False
-        site.cached(view_of(templates.named(templates.part(3, "page")), letter), f"{n}/")
+        # The first page is asked for by other threads, which do not see this test's rows.
+        site.cached(view_of(templates.named(templates.part(3, "page")), letter, n > 0), f"{n}/")
         site.misusing |= {f"/{n}/"} if templates.has_filter else set()
     site.route(confide, "confide/")
     install(site.settings, templates.sources, processors=[f"{__name__}.elsewhere"])
@@ -152,7 +183,9 @@ class Person:
         return is_hit(response)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
+)
 def test_each_response_is_that_of_the_uncached_site(each_site, settings, seed):
     settings.STAMPEDE_PAGES = {"BYPASS_IF": [f"{__name__}.is_reference"]}
     chance = random.Random(f"{seed} {each_site.through} {each_site.is_async}")
@@ -161,6 +194,7 @@ def test_each_response_is_that_of_the_uncached_site(each_site, settings, seed):
     # Those without a session: other threads do not see this test's users.
     burst = iter(people[3:])
     results(together(3, lambda: next(burst).check("/0/")))
+    Group.objects.create(pk=1, name="saved")
     hits = 0
     for _ in range(40):
         person, url, roll = chance.choice(people), f"/{chance.randrange(PAGES)}/", chance.random()

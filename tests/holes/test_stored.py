@@ -9,6 +9,7 @@ from django.contrib.auth.models import Group
 from django.shortcuts import render
 
 from django_stampede import cache_flexible, on_each_visit
+from django_stampede.holes.stored import Holes, NodeHole
 from tests.support.callers import Loader
 from tests.support.holes import TOKENS, install
 from tests.support.site import View, is_hit
@@ -55,3 +56,15 @@ def test_what_format_3_stored_still_opens(site, view, server, monkeypatch):
     assert is_hit(hit) and hit.cookies["seen"].value == "cooks"
     shown = [TOKENS.sub("token", answer.text) for answer in (hit, fragment)]
     assert (shown, view.load.runs) == (["süß cooks ann token", "süß cooks bob token"], 0)
+
+
+def test_to_a_worker_of_0_2_a_tag_is_a_call_of_a_function_that_is_gone():
+    hole = NodeHole("django", ["a", "b"], 0, None, {}, ("x",), True, None, None, "en", None)
+    text = Holes([(0, hole)]).dumps()
+    places, ((module, _, _),) = json.loads(text)
+    assert (places, module) == ([], "")
+    assert Holes.loads(text).places == [(0, hole._replace(loops=[]))]
+
+
+def test_tokens_alone_are_stored_as_0_2_stored_them():
+    assert Holes([(3, "csrf")]).dumps() == '[[[3,"csrf"]],[]]'

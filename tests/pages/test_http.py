@@ -18,7 +18,7 @@ from django_stampede import cache_flexible, invalidate_url
 from django_stampede.testing import capture_refreshes
 from tests.support import site as urlconf
 from tests.support.callers import eventually
-from tests.support.layers import add_layer, sets
+from tests.support.layers import add_layer, sets, warnings_in
 from tests.support.site import is_hit, status
 
 decorator_only = pytest.mark.parametrize("through", ["decorator"])
@@ -217,3 +217,44 @@ def test_a_page_that_was_unreachable_is_replayed_again_later(site, stopped_clock
     stopped_clock.tick(301)
     assert is_hit(visit(site))
     assert page.requests[-1].stampede_replay
+
+
+@pytest.mark.parametrize(("age", "expected"), [("100", "105"), ("soon", "5")])
+def test_the_views_own_age_is_added_to(site, stopped_clock, age, expected):
+    site.page(sends(Age=age))
+    assert site.get()["Age"] == age
+    stopped_clock.tick(5.5)
+    assert site.get()["Age"] == expected
+
+
+@pytest.mark.parametrize("directive", ["must-revalidate", "proxy-revalidate"])
+@pytest.mark.parametrize("soft", [False, True], ids=["expired", "invalidated softly"])
+def test_a_page_that_must_be_revalidated_is_never_stale(
+    site, settings, stopped_clock, caplog, directive, soft
+):
+    settings.STAMPEDE_PAGES = {"TTL": (60, 600)}
+    site.page(sends(Cache_Control=directive))
+    for _ in range(3):
+        assert [status(site.get())[:3] for _ in range(2)] == ["fwd", "hit"]
+        invalidate_url("/page/", soft=True) if soft else stopped_clock.tick(61)
+    (warning,) = warnings_in(caplog)
+    assert directive in warning
+
+
+def test_the_language_that_the_view_activates_is_that_of_a_hit(site):
+    def view(request):
+        translation.activate("de")
+        return HttpResponse(headers={"ETag": '"1"'})
+
+    site.page(view)
+    with translation.override("en"):
+        answers = [site.get(), site.get(), site.get(if_none_match='"1"')]
+    assert [answer["Content-Language"] for answer in answers] == ["de"] * 3
+    assert is_hit(answers[1])
+
+
+def test_a_304_says_nothing_untrue_of_the_page(site):
+    site.page(lambda request: HttpResponse("ja", headers={"ETag": '"1"', "Content-Language": "de"}))
+    for answer in [site.get(if_none_match='"1"') for _ in range(2)]:
+        assert (answer.status_code, answer["Content-Language"]) == (304, "de")
+        assert "Content-Length" not in answer

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from django.core.cache import caches
@@ -9,15 +10,16 @@ from django.http import HttpRequest
 
 from django_stampede.core.capture import Capture, capturing
 from django_stampede.core.tables_read import tables_in
+from django_stampede.holes.collector import need_unmet_by
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.scope import Scope
-from django_stampede.holes.stored import Holes, NodeHole
+from django_stampede.holes.stored import CannotFill, Holes, NodeHole
 from django_stampede.hooks import private, tracing
 from django_stampede.ops.explain.trace import Query, Stage, Trace
 from django_stampede.ops.sandbox import guarding_caches
 from django_stampede.pages.outcome import Outcome, rendered
 from django_stampede.pages.pending import PendingResponse
-from django_stampede.pages.render import render_page
+from django_stampede.pages.render import PageRender, render_page
 from django_stampede.pages.variants import VariantKey
 from django_stampede.pages.visit import Visit
 from django_stampede.tracking.tracker import TableTracker
@@ -59,20 +61,30 @@ class DryRun:
         self.trace.follow(private.lazy_nonce(visit.request), Input("nonce"))
         with self._stage("shared") as queries, capturing(Capture("build")) as capture:
             render = await render_page(visit, capture)
-        pending = PendingResponse(visit, render, VariantKey(visit.page_key))
-        if self.page is None:  # as for warming, the innermost cache counts
-            inherited = capture.tags.get(visit.handle.runtime, ())
-            tags = [*visit.options.tags, *capture.added_tags, *inherited]
-            tables, is_tracked = _tables_of(visit, capture, queries)
-            blocks = await self._run_blocks(visit, render.holes)
-            self.page = DryPage(visit, pending, queries, blocks, tags, tables, is_tracked)
+        variant = VariantKey(visit.page_key)
+        if self.page is not None:  # as for warming, the innermost cache counts
+            return rendered(PendingResponse(visit, render, variant))
+        inherited = capture.tags.get(visit.handle.runtime, ())
+        tags = [*visit.options.tags, *capture.added_tags, *inherited]
+        tables, is_tracked = _tables_of(visit, capture, queries)
+        try:
+            blocks = await self._run_blocks(visit, render)
+        except CannotFill:  # a hit would be given up, and the next render would not be stored
+            assert render.filling
+            blocks = []
+            unfillable = need_unmet_by(render.holes, render.filling.locations)
+            render = render._replace(evidence=replace(render.evidence, unfillable=unfillable))
+        pending = PendingResponse(visit, render, variant)
+        self.page = DryPage(visit, pending, queries, blocks, tags, tables, is_tracked)
         return rendered(pending)
 
-    async def _run_blocks(self, visit: Visit, holes: Holes) -> list[tuple[str, list[Query]]]:
+    async def _run_blocks(self, visit: Visit, render: PageRender) -> list[tuple[str, list[Query]]]:
         """As on a hit, which has none of the render's rows. Calls would count as a visit."""
         scope = Scope(visit.request)
-        places = Holes.loads(holes.dumps()).places
-        fillings = [Filling(Holes([at]), scope) for at in places if isinstance(at[1], NodeHole)]
+        holes = render.holes
+        stored = Holes.loads(holes.dumps())._replace(calls=())
+        tags = [place for place in stored.places if isinstance(place[1], NodeHole)]
+        fillings = [Filling(stored._replace(places=[place]), scope) for place in tags]
         blocks = []
         for filling in fillings:
             with self._stage("holes") as queries:
