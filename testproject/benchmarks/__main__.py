@@ -11,9 +11,9 @@ import django
 
 from testproject.servers import RedisServer
 
-# They run in this order. The last two leave tracking's hooks in this process.
+# They run in this order.
 SECTIONS = (
-    *("wagtail", "oscar", "network", "cluster", "hits", "stats"),
+    *("stock", "wagtail", "oscar", "network", "cluster", "hits", "stats"),
     *("stampedes", "throughput", "lag", "warming", "holes", "tracking"),
 )
 CONCURRENT = "stampedes", "throughput", "lag", "warming"
