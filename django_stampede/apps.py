@@ -44,6 +44,7 @@ def _watch_templates(sender: BaseReloader, **kwargs: object) -> None:
         sender.watch_dir(folder, "**/*")
     # Race: a request renders the old template for the new release. So this is connected last, and
     # runs after Django has dropped what it had loaded.
+    # Test: test_a_new_release_starts_only_once_the_old_template_is_dropped
     file_changed.connect(_start_new_release)
 
 

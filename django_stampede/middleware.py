@@ -1,6 +1,7 @@
 """`FlexibleCacheMiddleware`."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
@@ -23,6 +24,7 @@ from django_stampede.visitor.identity import authenticators_of, has_unknown_auth
 
 _SHIELD = "_stampede_shield"
 _STEPS = "_stampede_steps"
+_policy = lru_cache(maxsize=1)(PagePolicy)
 
 
 class FlexibleCacheMiddleware:
@@ -67,7 +69,7 @@ class FlexibleCacheMiddleware:
             refusal = "authenticator"
         # The steps pause where they need the view, and `_respond` resumes them with its response.
         call = ViewCall(pause, args, kwargs, vars(request).pop(_SHIELD, None))
-        steps = serve(request, PagePolicy(site.ttl), call, is_async=self._is_async, refusal=refusal)
+        steps = serve(request, _policy(site.ttl), call, is_async=self._is_async, refusal=refusal)
         response = await resume(steps)
         if response is not PAUSED:
             return response

@@ -80,6 +80,7 @@ def _compute() -> str:
 
     # Race: a deploy replaces the files while this process runs the old code. Its pages must not be
     # stored as the new release's. The times are read last, so they cover all that was read above.
+    # Test: test_a_worker_that_was_overtaken_by_a_deploy_does_not_take_its_release
     links = [path for root in project.roots for path in _links_to(root)]
     change = _last_change([*paths, *links])
     if change is None:

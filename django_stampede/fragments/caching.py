@@ -146,12 +146,11 @@ async def serve_fragment(
     own_name = f"{options.tags[0]}.{locale[0]}.{locale[1]}{site_settings().key_suffix}"
     own_key = handle.make_key(own_name, None, None)
     found = await lookup(reader, own_key, name, options)
-    # Nearly always it is plain text that read nothing, for a request with no thread-local state.
-    is_plain = type(found) is Fresh and type(found.value) is str and not found.entry.visitor_reads
-    if is_plain and not (request and watch_of(request).state.before_view):
+    # Nearly always it is plain text that read nothing of the visitor.
+    if type(found) is Fresh and type(found.value) is str and _read_nothing(request, found.entry):
         if handle.runtime.counter:
             handle.runtime.counter.count("fragments", "hit", name)
-        return serve_hit(handle, name, found)  # type: ignore[arg-type,no-any-return]
+        return serve_hit(handle, name, found)  # type: ignore[no-any-return]
 
     body = make_body()
     key = own_key
@@ -222,6 +221,15 @@ async def _serve_from(handle: Handle, loader: "_FragmentLoader", found: Found) -
     is_usable = answer.entry is not None and _was_watching(body, answer.entry)
     text = _filled(body, answer.value) if is_usable else None
     return body.render_in_place() if text is None else text
+
+
+def _read_nothing(request: HttpRequest | None, entry: Entry) -> bool:
+    """Nothing of its own visitor, and so nothing that this request could have in its place."""
+    variables = watch_of(request).state.before_view if request else ()
+    if not entry.visitor_reads:
+        return not variables
+    summary = load_summary(entry.visitor_reads)
+    return bool(summary.before) and not summary.inputs and summary.watched.issuperset(variables)
 
 
 def _was_watching(body: Body, entry: Entry) -> bool:

@@ -123,7 +123,7 @@ class RowRecorder:
         for name, value in instances.attributes_of(snapshot).items():
             # Race: the view loads a row, and another request saves it before it is compared here.
             # So a field that still has its loaded value is no unsaved change, whatever the row has.
-            # See test_a_write_during_the_render_is_no_unsaved_change.
+            # Test: test_a_write_during_the_render_is_no_unsaved_change
             is_as_loaded = as_loaded.get(name, _ABSENT) is value and type(value) not in (dict, list)
             if not (name in fields and is_as_loaded):
                 yield _Part("attributes", name, value)

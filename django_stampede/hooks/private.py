@@ -199,7 +199,8 @@ def loaded_users(request: HttpRequest) -> list[object]:
 
 
 def unwrap_drf_request(request: Any) -> Any:
-    return getattr(request, "_request", request)
+    # Asking Django's own request for it would count as a read by whatever is being built.
+    return request if isinstance(request, HttpRequest) else getattr(request, "_request", request)
 
 
 def own_reason_phrase(response: HttpResponseBase) -> str | None:

@@ -7,7 +7,8 @@ A row with no test is for what is known before the render, and is looked up by i
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 from django_stampede.conf.pages import MAX_BODY, session_cookie, site_settings
 from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED
@@ -139,13 +140,16 @@ def _in_words(attribute: str) -> str:
 def findings_in(evidence: Evidence, *effects: Effect) -> list[Finding]:
     """In the table's order, which puts the weightiest first."""
     found = []
-    for reason in REASONS.values():
-        result = reason.test(evidence) if reason.test and reason.effect in effects else False
-        if result is True:
-            found.append(Finding(reason))
-        elif result:
-            found += [Finding(reason, name) for name in result]
+    for test, reason in _tests_for(effects):
+        if result := test(evidence):
+            names = ("",) if result is True else result
+            found += [Finding(reason, name) for name in names]
     return found
+
+
+@cache
+def _tests_for(effects: Collection[Effect]) -> list[tuple[Callable[[Evidence], Any], Reason]]:
+    return [(each.test, each) for each in REASONS.values() if each.test and each.effect in effects]
 
 
 def _tables_written(evidence: Evidence) -> list[str]:

@@ -20,14 +20,15 @@ _TRANSIT = "_stampede_transit"
 class Transit:
     """It holds the request's capture, which is around those of all its builds."""
 
-    __slots__ = ("capture", "earlier", "on_leave", "stack", "url_kwargs")
+    __slots__ = ("capture", "earlier", "on_leave", "stack", "state", "url_kwargs")
 
     def __init__(self, request: HttpRequest) -> None:
         self.on_leave: list[OnLeave] = []  # they are called in this order
         self.url_kwargs: Mapping[str, object] | None = None  # before any `process_view` saw them
         self.earlier: Transit | None = vars(request).get(_TRANSIT)  # if it is sent in again
         self.capture = Capture("request")
-        self.capture.watch = watch_of(request)
+        self.capture.watch = watch = watch_of(request)
+        self.state = watch.state
         self.stack = self.capture.open()
 
 
@@ -63,7 +64,7 @@ def _end(request: HttpRequest, response: HttpResponseBase | None) -> list[OnLeav
     transit: Transit = vars(request)[_TRANSIT]
     vars(request)[_TRANSIT] = transit.earlier
     transit.capture.close(transit.stack)
-    watch_of(request).state.end_of_request()
+    transit.state.end_of_request()
     if getattr(response, "streaming", False):
         keep_reading(response, transit.capture)
     return transit.on_leave

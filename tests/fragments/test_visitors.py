@@ -10,6 +10,7 @@ from django.http import HttpResponse
 from django.template import Node
 from django.utils.functional import SimpleLazyObject
 
+from django_stampede.fragments import caching
 from tests.support.callers import Loader, results, spawn
 from tests.support.internals import wait_for_waiters
 from tests.support.layers import add_layer, sets, warnings_in
@@ -31,6 +32,15 @@ def serve(site, body, vary="", context=lambda request: {}, load=None):
     )
     site.route(lambda r: HttpResponse(compiled.render({"load": load, **context(r)}, r)))
     return load
+
+
+def test_the_caches_own_work_is_no_read_of_the_visitor(site, cache, monkeypatch):
+    summaries = []
+    summarize = caching.summarize
+    monkeypatch.setattr(caching, "summarize", lambda *a: summaries.append(summarize(*a)) or b"")
+    serve(site, "{{ part }}", context=lambda r: {"part": lambda: cache.remember("k", 60, str)})
+    site.visitor().get()
+    assert summaries == [b""]
 
 
 def loads_user(request):

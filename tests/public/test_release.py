@@ -154,6 +154,22 @@ print(site_settings().key_suffix)
     assert len(set(run(make_project(tmp_path), code))) == 2
 
 
+def test_a_new_release_starts_only_once_the_old_template_is_dropped(tmp_path):
+    code = """
+from django.template.loader import render_to_string
+from django.utils import autoreload
+from django_stampede import apps
+reloader = autoreload.StatReloader()
+autoreload.autoreload_started.send(sender=reloader)
+render_to_string("base.html")
+apps.forget_release = lambda: print(render_to_string("base.html"))
+template = pathlib.Path("templates/base.html").absolute()
+template.write_text("edited")
+reloader.notify_file_changed(template)
+"""
+    assert run(make_project(tmp_path), code) == ["edited"]
+
+
 def test_a_cold_burst_computes_it_once_and_other_settings_do_not_again(monkeypatch, settings):
     runs = []
     gate = threading.Barrier(9)
