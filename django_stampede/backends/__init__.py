@@ -11,5 +11,7 @@ path:
    `commands.py` and `get_or_set.py`, and locks to `locks.py`.
 4. An async method awaits that coroutine. A sync method runs it with `drive()`.
 
-The rest of the package finds a backend by its alias through `aliases.py`.
+On the way, `plain_keys.py` tells whatever is being built which keys were read, and
+`transactions.py` minds the caller's open transaction. The rest of the package finds a backend by
+its alias through `aliases.py`.
 """

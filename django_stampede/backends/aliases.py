@@ -5,7 +5,7 @@ from django.core.cache.backends.dummy import DummyCache
 from django.core.exceptions import ImproperlyConfigured
 
 from django_stampede.backends.api import StampedeBackend
-from django_stampede.core.handle import Runtime
+from django_stampede.backends.base import runtime_of
 
 __all__ = ["StampedeBackend", "get_cache", "get_cache_unless_dummy", "runtime_of"]
 
@@ -20,12 +20,6 @@ def get_cache(alias: str = DEFAULT_CACHE_ALIAS) -> StampedeBackend:
             '"django_stampede.locmem.LocMemStampedeCache" where there is no Redis.'
         )
     return backend
-
-
-def runtime_of(alias: str) -> Runtime | None:
-    """The cache's runtime, or None if there is no such cache or it has another backend."""
-    backend = caches[alias] if alias in caches.settings else None
-    return backend.handle().runtime if isinstance(backend, StampedeBackend) else None
 
 
 def get_cache_unless_dummy(alias: str | None) -> StampedeBackend | None:

@@ -251,7 +251,7 @@ class StampedeBackend(Backend):
         """Store a value that both `remember` and `flexible` take as fresh."""
         handle = self.handle()
         options = handle.options("write", ttl, jitter, tags)
-        drive(writes.put(handle, self._key(key, version), value, options))
+        drive(writes.put(handle, key, self._key(key, version), value, options))
 
     async def aput(
         self,
@@ -265,7 +265,7 @@ class StampedeBackend(Backend):
     ) -> None:
         handle = self.handle(awaiting=True)
         options = handle.options("write", ttl, jitter, tags)
-        await writes.put(handle, await handle.key(key, version), value, options)
+        await writes.put(handle, key, await handle.key(key, version), value, options)
 
     def refresh(
         self,

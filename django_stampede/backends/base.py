@@ -14,10 +14,12 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from django.conf import settings
+from django.core.cache import caches
 from django.core.cache.backends.base import BaseCache, default_key_func
 from django.core.signals import setting_changed
 
 from django_stampede import conf
+from django_stampede.backends.transactions import shows_uncommitted_rows
 from django_stampede.conf.tracking import is_tracked, tracked_aliases
 from django_stampede.core.handle import Handle, Runtime, Storage, Stores
 from django_stampede.runtime.executors import AWAITING, BLOCKING
@@ -85,6 +87,8 @@ class Backend(BaseCache):
         settings = conf.load(conf.Settings, self._params.get("STAMPEDE", {}), "STAMPEDE")
         runtime = self._runtime_for(settings)
         runtime.tracker = tracker_for(runtime)
+        runtime.find_cache = runtime_of
+        runtime.shows_uncommitted_rows = shows_uncommitted_rows
         return runtime
 
     def _runtime_for(self, settings: conf.Settings) -> Runtime:
@@ -129,6 +133,12 @@ class Backend(BaseCache):
             if params == self._params and given.get("LOCATION", "") == self._server:
                 return str(alias)
         return ""
+
+
+def runtime_of(alias: str) -> Runtime | None:
+    """The cache's runtime, or None if there is no such cache or it has another backend."""
+    backend = caches[alias] if alias in caches.settings else None
+    return backend.handle().runtime if isinstance(backend, Backend) else None
 
 
 def _own_runtimes() -> dict[tuple[int, str], Runtime]:

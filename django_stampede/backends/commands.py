@@ -19,9 +19,12 @@ from django_redis.exceptions import ConnectionInterrupted
 from redis import Redis
 
 from django_stampede.backends.base import Backend
-from django_stampede.core.capture import note_hit
+from django_stampede.backends.plain_keys import note_count, note_read, note_write
+from django_stampede.backends.transactions import delete_again_on_commit
+from django_stampede.core.capture import current_capture, note_hit
 from django_stampede.core.entry import INTEGER, Entry
 from django_stampede.core.handle import Handle
+from django_stampede.core.keys_read import PRESENT
 from django_stampede.core.reader import judged, read_entries, read_entry
 from django_stampede.core.store import Condition, NotAnInteger, Source
 from django_stampede.runtime.primitives import clock
@@ -59,47 +62,85 @@ class Commands:
         return self.handle.runtime.codec.value(entry)
 
     async def get(self, key: object, default: object, version: Version) -> Any:
-        entry = await self._valid_entry(await self.handle.key(key, version), "replica")
+        stored_as = await self.handle.key(key, version)
+        entry = None
+        try:
+            entry = await self._valid_entry(stored_as, "replica")
+        finally:  # with IGNORE_EXCEPTIONS, the caller takes an error for a missing key
+            note_read(self.handle.runtime, key, stored_as, entry)
         if entry is None:
             return default
         return await self.handle.executor.compute(partial(self._value, entry))
 
     async def get_many(self, keys: Iterable[Any], version: Version) -> dict[Any, Any]:
         names = await self.handle.keys(keys, version)
-        entries = await read_entries(self.handle, list(names), (), "replica")
+        entries = await self._read_and_note(names)
         found = {n: e for n, e in zip(names.values(), entries, strict=True) if e and not e.invalid}
         return await self.handle.executor.compute(
             lambda: {name: self._value(e) for name, e in found.items()}
         )
+
+    async def _read_and_note(self, names: Mapping[str, object]) -> list[Entry | None]:
+        entries: list[Entry | None] = [None] * len(names)
+        try:
+            entries = await read_entries(self.handle, list(names), (), "replica")
+        finally:
+            if current_capture():
+                for (key, name), entry in zip(names.items(), entries, strict=True):
+                    note_read(self.handle.runtime, name, key, entry)
+        return entries
 
     async def _invalid_entry(self, key: str, source: Source) -> tuple[bool, Entry | None]:
         """Whether the store has the key, and its entry if that has been invalidated.
 
         An invalidated entry stays in the store until it expires, but must count as missing.
         """
+        exists, entry = await self._probe(key, source)
+        return exists, entry if entry and entry.invalid else None
+
+    async def _probe(self, key: str, source: Source) -> tuple[bool, Entry | None]:
+        """Whether the store has the key, and its entry if that is one which can be invalidated."""
         expires_in, raw = await self.handle.store.probe(key, source)
         if raw is None:
             return expires_in is not None, None
         entry = Entry(raw)
         current = await self.handle.store.read((), list(entry.tags), "primary")
         entry = entry.checked(dict(zip(entry.tags, current, strict=True)))
-        entry = await judged(self.handle, entry)
-        return True, entry if entry.invalid else None
+        return True, await judged(self.handle, entry)
 
     async def has_key(self, key: object, version: Version) -> bool:
-        key = await self.handle.key(key, version)
-        exists, invalid = await self._invalid_entry(key, "replica")
-        return exists and not invalid
+        stored_as = await self.handle.key(key, version)
+        found: Entry | bytes | None = None
+        try:
+            exists, entry = await self._probe(stored_as, "replica")
+            if entry and entry.invalid:
+                exists = False
+            elif entry and (entry.tags or entry.tables_read or entry.keys_read):
+                found = entry  # it can end while its bytes stay
+                note_hit(self.handle.runtime, entry, stale=False, with_visitor_reads=False)
+            elif exists:
+                found = PRESENT
+        finally:
+            note_read(self.handle.runtime, key, stored_as, found)
+        return exists
 
     async def set(
         self, key: object, value: object, timeout: Any, version: Version, when: Condition
     ) -> bool:
-        key = await self.handle.key(key, version)
+        stored_as = await self.handle.key(key, version)
         ttl = self.ttl(timeout)
-        encode = partial(self.handle.runtime.codec.plain, value)
-        values = {key: await self.handle.executor.compute(encode)}
-        if when != "absent":
-            return bool(await self.handle.store.write(values, ttl, when if ttl else "always"))
+        raw = await self.handle.executor.compute(partial(self.handle.runtime.codec.plain, value))
+        if when == "absent":
+            is_written = await self._add(stored_as, raw, ttl)
+        else:
+            when = when if ttl else "always"
+            is_written = bool(await self.handle.store.write({stored_as: raw}, ttl, when))
+        if is_written:
+            note_write(self.handle.runtime, key, stored_as, raw if ttl else None)
+        return is_written
+
+    async def _add(self, key: str, raw: bytes, ttl: float) -> bool:
+        values = {key: raw}
         if ttl and await self.handle.store.write(values, ttl, "absent"):
             return True
         # add() must also succeed where the entry that is in its way has been invalidated. With a
@@ -117,15 +158,26 @@ class Commands:
         values = await self.handle.executor.compute(
             lambda: {key: encode(data[name]) for key, name in names.items()}
         )
-        await self.handle.store.write(values, self.ttl(timeout))
+        ttl = self.ttl(timeout)
+        await self.handle.store.write(values, ttl)
+        if current_capture():
+            for key, raw in values.items():
+                note_write(self.handle.runtime, names[key], key, raw if ttl else None)
 
     async def delete(self, key: object, version: Version, prefix: str | None) -> bool:
-        key = await self.handle.key(key, version, prefix)
-        return bool(await self.handle.store.write({key: b""}, 0))
+        stored_as = await self.handle.key(key, version, prefix)
+        await self._before_delete({stored_as: key})
+        return bool(await self.handle.store.write({stored_as: b""}, 0))
 
     async def delete_many(self, keys: Iterable[Any], version: Version) -> int:
         names = await self.handle.keys(keys, version)
+        await self._before_delete(names)
         return await self.handle.store.write(dict.fromkeys(names, b""), 0)
+
+    async def _before_delete(self, names: Mapping[str, object]) -> None:
+        for key, name in names.items():
+            note_write(self.handle.runtime, name, key, None)
+        await delete_again_on_commit(self.handle, list(names), self.backend.ignores)
 
     async def delete_pattern(
         self, pattern: str, version: Version, prefix: str | None, batch: int | None
@@ -162,6 +214,7 @@ class Commands:
 
     async def incr(self, key: object, delta: int, version: Version, create: bool) -> Any:
         name = key
+        note_count(name)
         key = await self.handle.key(name, version)
         runtime = self.handle.runtime
         deadline = clock() + runtime.settings.wait
@@ -267,16 +320,42 @@ class DelegatedCommands(Commands):
             return False
         return invalid is not None
 
+    async def _note_reads(self, keys: Iterable[object], version: Version) -> None:
+        """The client gives no bytes, so for a tracked build read them first."""
+        capture = current_capture()
+        if capture is None or not capture.is_tracked:
+            return
+        try:
+            for entry in await self._read_and_note(await self.handle.keys(keys, version)):
+                if entry and not entry.invalid:
+                    note_hit(self.handle.runtime, entry)
+        except Exception as error:
+            if not self.handle.store.is_unavailable(error):
+                raise
+
+    async def _note_writes(self, data: Mapping[Any, Any], timeout: Any, version: Version) -> None:
+        capture = current_capture()
+        if capture is None or not capture.is_tracked:
+            return
+        runtime = self.handle.runtime
+        for key, name in (await self.handle.keys(data, version)).items():
+            raw = await self.handle.executor.compute(partial(runtime.codec.plain, data[name]))
+            note_write(runtime, name, key, raw if self.ttl(timeout) else None)
+
     async def get(self, key: object, default: object, version: Version) -> Any:
+        await self._note_reads([key], version)
         if await self._is_invalid(key, version):
             return default
         return await self._call("get", key, default=default, version=version)
 
     async def get_many(self, keys: Iterable[Any], version: Version) -> dict[Any, Any]:
+        keys = list(keys)
+        await self._note_reads(keys, version)
         valid = [key for key in keys if not await self._is_invalid(key, version)]
         return dict(await self._call("get_many", valid, version=version))
 
     async def has_key(self, key: object, version: Version) -> bool:
+        await self._note_reads([key], version)
         if await self._is_invalid(key, version):
             return False
         return bool(await self._call("has_key", key, version=version))
@@ -286,22 +365,27 @@ class DelegatedCommands(Commands):
     ) -> bool:
         if when != "absent":
             flags = {"xx": True} if when == "present" else {}
-            return bool(
-                await self._write([key], "set", key, value, timeout, version=version, **flags)
-            )
-        if await self._is_invalid(key, version):
+            written = await self._write([key], "set", key, value, timeout, version=version, **flags)
+        elif await self._is_invalid(key, version):
             return await super().set(key, value, timeout, version, when)
-        return bool(await self._call("add", key, value, timeout, version=version))
+        else:
+            written = await self._call("add", key, value, timeout, version=version)
+        if written:
+            await self._note_writes({key: value}, timeout, version)
+        return bool(written)
 
     async def set_many(self, data: Mapping[Any, Any], timeout: Any, version: Version) -> None:
         await self._write(data, "set_many", data, timeout, version=version)
+        await self._note_writes(data, timeout, version)
 
     async def delete(self, key: object, version: Version, prefix: str | None) -> bool:
+        await self._before_delete({await self.handle.key(key, version, prefix): key})
         extra = {} if prefix is None else {"prefix": prefix}
         return bool(await self._write([key], "delete", key, version=version, **extra))
 
     async def delete_many(self, keys: Iterable[Any], version: Version) -> int:
         keys = list(keys)
+        await self._before_delete(await self.handle.keys(keys, version))
         return await self._write(keys, "delete_many", keys, version=version) or 0
 
     async def delete_pattern(
@@ -324,5 +408,6 @@ class DelegatedCommands(Commands):
         return bool(touched)
 
     async def incr(self, key: object, delta: int, version: Version, create: bool) -> Any:
+        note_count(key)
         extra = {"ignore_key_check": True} if create else {}
         return await self._write([key], "incr", key, delta, version=version, **extra)

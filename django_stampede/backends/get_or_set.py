@@ -12,7 +12,9 @@ from functools import partial
 from typing import Any
 
 from django_stampede.backends.commands import Commands
+from django_stampede.backends.plain_keys import note_read
 from django_stampede.conf import Jitter
+from django_stampede.core.capture import note_hit
 from django_stampede.core.fetch import count, resolve
 from django_stampede.core.handle import Handle
 from django_stampede.core.loaders import ValueLoader
@@ -45,10 +47,10 @@ async def get_or_set(
     """The cached value, or else `default`, which is called if it is callable and then stored."""
     handle = commands.handle
     ttl = commands.ttl(timeout)
-    options = handle.options("remember", None if ttl == math.inf else ttl, track=False)
+    options = handle.options("remember", None if ttl == math.inf else ttl)
     # Behave as Django's does: an exact timeout, and no memory of earlier failures.
     options = options._replace(
-        jitter=Jitter(), serves_stale=True, on_outage=OnOutage.RAISE, obey="nothing"
+        jitter=Jitter(), serves_stale=True, on_outage=OnOutage.RAISE, obey="nothing", tracked=False
     )
     key = await handle.key(name, version)
     is_lazy = callable(default)
@@ -63,6 +65,8 @@ async def get_or_set(
         )
         if not is_ignored:
             raise
+        if add:
+            note_read(handle.runtime, name, key, None)
         if add or not handle.store.is_unavailable(error):
             return await loader.give_up(handle.executor, error)
     # Redis is down and IGNORE_EXCEPTIONS is on: the callers of this process still share a run.
@@ -78,7 +82,7 @@ async def _get_or_build(
     codec = handle.runtime.codec
     if type(found) is Stale:
         # Django's API has no stale values, so this is a plain hit, and starts no refresh.
-        found = Fresh(found.value, found.entry, found.began)
+        found = Fresh(found.value, found.entry, found.began, key, loader.options)
     if add and isinstance(found, Missing):
         count(handle, loader, key, "miss")
         await add()
@@ -93,6 +97,8 @@ async def _get_or_build(
     with suppress(Exception):
         handle.store.check([key])
         entry = await read_entry(handle, key)
+        note_read(handle.runtime, name, key, entry)
         if entry and not entry.invalid:
+            note_hit(handle.runtime, entry)
             return codec.value(entry)
     return value

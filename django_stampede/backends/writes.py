@@ -11,8 +11,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from django.db import connections
-
+from django_stampede.backends.plain_keys import note_write
+from django_stampede.backends.transactions import on_commit
 from django_stampede.core.entry import LAGGING, MARKED_STALE, Entry, EntryInfo
 from django_stampede.core.handle import Handle
 from django_stampede.core.loaders import ValueLoader
@@ -27,7 +27,7 @@ T = TypeVar("T")
 Change = Callable[[Handle], Awaitable[T]]
 
 
-async def put(handle: Handle, key: str, value: object, options: Options) -> None:
+async def put(handle: Handle, name: str, key: str, value: object, options: Options) -> None:
     """Store a value as a fresh entry, with the present generations of its tags."""
     runtime = handle.runtime
     compute = handle.executor.compute
@@ -40,6 +40,7 @@ async def put(handle: Handle, key: str, value: object, options: Options) -> None
         snapshot = await Snapshot.take(store, tags, runtime.settings.max_rebuild)
         raw = Entry.build(payload, flags, fresh, snapshot.generations).raw
         await store.write({key: raw}, total)
+        note_write(runtime, name, key, raw if total else None)
         await snapshot.settle(store, (), total)
 
     await _now_or_later(handle, write, [key], ())
@@ -105,7 +106,7 @@ async def invalidate_tags_starting_with(
     def repeat() -> None:
         drive(handle.on(BLOCKING).store.invalidate_tags_starting_with(prefixes, soft, only))
 
-    await handle.executor.call(partial(_on_commit, repeat))
+    await handle.executor.call(partial(on_commit, repeat))
     await handle.store.invalidate_tags_starting_with(prefixes, soft, only)
 
 
@@ -121,7 +122,7 @@ async def _invalidate(
         drive(_now_or_later(handle.on(BLOCKING), change, keys, tags))
 
     # An async caller's transaction can be seen only from the thread that has its connection.
-    await handle.executor.call(partial(_on_commit, repeat))
+    await handle.executor.call(partial(on_commit, repeat))
     return await _now_or_later(handle, change, keys, tags)
 
 
@@ -143,13 +144,6 @@ async def _now_or_later(
         if not handle.store.is_unavailable(error):
             raise
     return await change(handle.in_outage(keys, tags))
-
-
-def _on_commit(repeat: Callable[[], None]) -> None:
-    """Call `repeat` after the commit of each transaction that this thread has open."""
-    for connection in connections.all(initialized_only=True):
-        if connection.in_atomic_block:
-            connection.on_commit(repeat, robust=True)
 
 
 async def inspect(handle: Handle, key: str) -> EntryInfo:

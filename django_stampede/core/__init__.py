@@ -16,6 +16,9 @@ A call to `remember()` takes this path. Read the files in this order:
    `drafts.py` makes the entry (`entry.py`), which is stored unless the lease was revoked meanwhile.
 5. `refresh.py` takes a stale key. The caller gets the old value, and a worker does step 4.
 
+An entry ends with its tags (`tags.py`). A tracked one also ends with the tables that it read
+(`tables_read.py`, judged by `tracking/`), and with the cache keys that it read (`keys_read.py`).
+
 A comment that starts with "Race:" names two actors, stands at the code that keeps them apart, and
 names the test that fails without that code. docs/architecture.md defines the terms.
 """

@@ -22,12 +22,16 @@ from django_stampede.core.capture import (
     capturing,
     current_capture,
     note_hit,
+    note_key_written,
+    note_part,
     running_builds,
 )
-from django_stampede.core.drafts import Encoded, encode
+from django_stampede.core.drafts import Encoded, encode, keys_behind
 from django_stampede.core.entry import LAGGING
 from django_stampede.core.flights import FlightResult
 from django_stampede.core.handle import Handle, Runtime
+from django_stampede.core.key_checks import keys_are_unchanged
+from django_stampede.core.keys_read import KeysRead
 from django_stampede.core.lease import Lease, VersionsAtStart, pin_time
 from django_stampede.core.loaders import Answer, Declined, Loader
 from django_stampede.core.options import TRY_ANYWAY, Options
@@ -106,9 +110,12 @@ class Build:
 
         self._capture = Capture("build", self)
         self._capture.passes_on_tables = not (loader.options.opts_out and self.runtime.tracker)
+        self._capture.is_tracked |= loader.options.tracked
         self._snapshot = Snapshot()
         self._ledger: LedgerAtStart | None = None
         self._tables_read: TablesRead | None = None
+        self._keys_read: KeysRead | None = None
+        self._encoded: dict[str, Encoded] = {}
         self._shows_uncommitted_rows = False
         self._is_overtaken = False  # something that it read was changed while it ran
 
@@ -136,11 +143,16 @@ class Build:
                 on_done({})
                 await self._release(error)
             raise
-        for answer in answers.values():
-            if answer.entry:
-                # The builds around this one have seen its reads of the visitor as they happened.
-                note_hit(self.runtime, answer.entry, stale=False, with_visitor_reads=False)
+        self._tell_outer_builds()
         return answers
+
+    def _tell_outer_builds(self) -> None:
+        """They have seen its reads of the visitor as they happened, and now get the rest."""
+        for key, item in self._encoded.items():
+            note_hit(self.runtime, item.entry, stale=False, with_visitor_reads=False)
+            if item.ttl and item.draft.tracked:  # it is meant to be kept, and is no marker
+                note_key_written(self.runtime, key, item.entry)
+                note_part(self.runtime, key, self._loader.options, item.entry)
 
     async def _run(self) -> dict[str, Answer]:
         self._has_begun = True
@@ -228,28 +240,48 @@ class Build:
     # What the result was built from
 
     def _work_out_inputs(self, inherits: bool) -> None:
-        """Which tables the result shows, and as of when. `inherits`: it is a page or a fragment."""
+        """Which tables and keys the result shows. `inherits`: it is a page or a fragment."""
         capture = self._capture
         outer = current_capture()
         if inherits and outer and not capture.passes_on_tables:
             # A fragment may have run a lazy QuerySet that the rest of its template goes on to show.
             outer.database.add(capture.database)
+        around = [each.database for each in capture.around]
+        own = [capture.database, capture.untracked] if capture.untracked else [capture.database]
+        if self.runtime.shows_uncommitted_rows(own, around if inherits else ()):
+            self._shows_uncommitted_rows = True
         if self._ledger is None:
             return
-        around = [each.database for each in capture.around]
         self._tables_read = self._ledger.tables_read(capture.database, around, self._name, inherits)
-        if self._tables_read:
-            self._shows_uncommitted_rows = self._ledger.is_private(self._tables_read)
+        self._keys_read = keys_behind(self.runtime, capture, inherits, self._name)
+        if self._tables_read and self._ledger.is_private(self._tables_read):
+            self._shows_uncommitted_rows = True
+        if self._tables_read or self._keys_read:
             # Race: the view loads a row, a writer changes it, and a follower arrives. Only then
             # does this build start, and show that row. So it counts as started at the view's read.
             # Test: test_nor_does_a_slow_reply_to_a_follower
-            self._started_at = self._began_at - self._tables_read.head_start
+            self._started_at = self._began_at - self._head_start
 
-    async def _check_inputs(self, store: Store) -> bool:
-        """Ask whether all that the result was built from is still unchanged."""
-        if self._tables_read and self.runtime.tracker:
-            self._is_overtaken = await self.runtime.tracker.has_changed(store, self._tables_read)
-        return not self._is_overtaken
+    @property
+    def _head_start(self) -> float:
+        inputs = self._tables_read, self._keys_read
+        return max((each.head_start for each in inputs if each), default=0.0)
+
+    async def _check_tables(self, store: Store) -> None:
+        tracker = self.runtime.tracker
+        if self._tables_read and tracker and await tracker.has_changed(store, self._tables_read):
+            self._is_overtaken = True
+
+    async def _check_keys(self) -> None:
+        # Race: the callback reads a key, a writer changes it, and a follower arrives. The commit
+        # goes through, as the lease is on another key, and the follower would get the old value.
+        # Test: test_a_visitor_who_came_after_a_write_does_not_get_the_render_under_way
+        if self._keys_read is None or self._is_overtaken:
+            return
+        self._is_overtaken = True  # until the store says otherwise
+        with suppress(Exception):
+            if await keys_are_unchanged(self._lease.handle, self._keys_read, "primary"):
+                self._is_overtaken = False
 
     # After a success
 
@@ -271,8 +303,7 @@ class Build:
             self._shows_uncommitted_rows = True
 
         # A key that a batch left out is handed over as no bytes, which cannot say how old they are.
-        shows_older_rows = self._tables_read and self._tables_read.head_start
-        if self._shows_uncommitted_rows or (shows_older_rows and len(encoded) < len(self.keys)):
+        if self._shows_uncommitted_rows or (self._head_start and len(encoded) < len(self.keys)):
             await self._release(Declined())
 
         can_be_fenced = self._lease.is_held and not self._lease.handle.is_fallback
@@ -289,6 +320,7 @@ class Build:
             can_be_fenced = False
         await self._lease.return_permit()
 
+        self._encoded = encoded
         answers = {}
         took = clock() - self._began_at
         for key in self.keys:
@@ -324,6 +356,7 @@ class Build:
             started_at=self._started_at,
             confirmed_at=sent_at if is_confirmed else -math.inf,
             tables_read=self._tables_read,
+            keys_read=self._keys_read,
         )
 
     def _count(self, seconds: float) -> None:
@@ -367,8 +400,10 @@ class Build:
         visitor_reads = self._loader.visitor_reads(capture, outcome)
         for key, item in encoded.items():
             tables_read = self._tables_read if item.draft.tracked else None
-            if tables_read or visitor_reads:
-                entry = self.runtime.codec.rewritten(item.entry, 0, tables_read, visitor_reads)
+            keys_read = self._keys_read if item.draft.tracked else None
+            if tables_read or visitor_reads or keys_read:
+                summary = tables_read, visitor_reads, keys_read
+                entry = self.runtime.codec.rewritten(item.entry, 0, *summary)
                 encoded[key] = item._replace(entry=entry)
         return encoded
 
@@ -389,16 +424,18 @@ class Build:
         if self._snapshot.generations or any(item.entry.tags for item in encoded.values()):
             checks.append(settle_tags)
         if self._tables_read:
-            checks.append(self._check_inputs)
+            checks.append(self._check_tables)
         values = {key: (item.entry.raw, item.ttl) for key, item in encoded.items()}
         endings = await self._lease.commit(values, checks)
 
         written = {key for key, ending in endings.items() if ending.held}
+        if written:
+            await self._check_keys()
         usable = set()
         for key in written & encoded.keys():
             item = encoded[key]
             entry = item.entry.checked(generations_now)
-            if entry.tables_read and self._is_overtaken:
+            if self._is_overtaken and item.draft.tracked:
                 entry = entry.marked(invalid=True)
             encoded[key] = item._replace(entry=entry)
             if item.ttl and not (entry.invalid or entry.outdated):
@@ -440,6 +477,7 @@ class Build:
                     confirmed_at=sent_at if key in still_current else -math.inf,
                     refusal=refusal(name) if refuses_all else None,
                     tables_read=self._tables_read,
+                    keys_read=self._keys_read,
                 )
             if not isinstance(error, Declined):
                 self.runtime.emit("failed", name, clock() - self._began_at, error)
@@ -468,8 +506,11 @@ class Build:
         store = self._lease.handle.store
         with suppress(Exception):  # the tags' pins will lapse by themselves
             generations_now = await self._snapshot.settle(store, (), error_ttl if failure else 0)
-            if generations_now == self._snapshot.generations and await self._check_inputs(store):
-                return {key for key, ending in endings.items() if ending.held}
+            if generations_now == self._snapshot.generations:
+                await self._check_tables(store)
+                await self._check_keys()
+                if not self._is_overtaken:
+                    return {key for key, ending in endings.items() if ending.held}
         return set()
 
     def _yield_to_waiters(self, keys: Iterable[str]) -> None:

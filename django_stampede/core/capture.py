@@ -1,16 +1,17 @@
-"""One record of all that a build did: its tags, tables, writes, reads of the visitor and holes.
+"""One record of all that a build did: its tags, tables, keys, writes, visitor and holes.
 
 Captures nest as builds do, and the open ones are a stack in a context variable:
 
     a request > its page > a fragment in the page > a value in the fragment
 
 Whatever happens is noted in the innermost capture, which passes it outwards when it closes. The
-entry that the build stores keeps a summary: its tags, its tables and what it read of the visitor.
-A hit on that entry hands the summary to the captures around it (`note_hit`). So a page learns the
-same of a cached part whether it built the part itself or found it.
+entry that the build stores keeps a summary: its tags, tables and keys, and what it read of the
+visitor. A hit on that entry hands the summary to the captures around it (`note_hit`). So a page
+learns the same of a cached part whether it built the part itself or found it.
 
 The core owns the stack, and the layers above fill it in: `tracking/` the tables and writes,
-`visitor/` the reads of the visitor, and `holes/` the holes. `explain_cache` reads the same record.
+`backends/` the cache keys, `visitor/` the reads of the visitor, and `holes/` the holes.
+`explain_cache` reads the same record.
 """
 
 import time
@@ -22,6 +23,9 @@ from typing import Any, Literal, Protocol
 from django_stampede.core.database import DatabaseUse, Write
 from django_stampede.core.entry import STALE_PART, Entry
 from django_stampede.core.handle import Runtime
+from django_stampede.core.key_use import Content, KeyUse
+from django_stampede.core.keys_read import CacheKey, KeysRead
+from django_stampede.core.options import Options
 from django_stampede.core.tags import merge, parse_tags
 from django_stampede.runtime.primitives import ForkSafeLock, restore
 
@@ -76,22 +80,9 @@ class Capture:
     """What one build, request or block did."""
 
     __slots__ = (
-        "added_tags",
-        "any_stale",
-        "around",
-        "build",
-        "database",
-        "holes",
-        "is_in_build",
-        "kind",
-        "outdated_tags",
-        "passes_on_tables",
-        "random_order",
-        "tags",
-        "tracer",
-        "visitor",
-        "watch",
-        "writes",
+        "added_tags", "any_stale", "around", "build", "database", "holes", "is_in_build",
+        "is_tracked", "keys", "kind", "outdated_tags", "passes_on_tables", "random_order", "tags",
+        "tracer", "untracked", "visitor", "watch", "writes",
     )  # fmt: skip
 
     def __init__(self, kind: CaptureKind, build: RunningBuild | None = None) -> None:
@@ -107,7 +98,9 @@ class Capture:
         self.outdated_tags: set[tuple[object, str]] = set()
 
         self.database = DatabaseUse()
-        self.passes_on_tables = True  # False where tracking is switched off
+        self.keys: KeyUse | None = None  # made when first needed, as most requests read none
+        self.passes_on_tables = True  # and keys. False where tracking is switched off.
+        self.untracked: DatabaseUse | None = None  # what was read inside it in such places
         self.writes: dict[str, str] = {}  # by table, the line that first wrote to it
         # The line of its first query for random rows. A part with its own lifetime keeps that.
         self.random_order = ""
@@ -122,6 +115,7 @@ class Capture:
         self.watch: VisitorWatch | None = outer.watch if outer else None
         self.tracer: Tracer | None = outer.tracer if outer else None
         self.is_in_build: bool = kind == "build" or bool(outer and outer.is_in_build)
+        self.is_tracked: bool = bool(outer and outer.is_tracked)  # or a build around it is
 
     def open(self) -> tuple["Capture", ...]:
         """Make this the innermost capture. Pass the result to `close`."""
@@ -142,8 +136,14 @@ class Capture:
         """What a part of a build did, the build did."""
         if inner.passes_on_tables:
             self.database.add(inner.database)
+            if inner.keys:
+                self.key_use().add(inner.keys)
         if not self.is_in_build:
             return
+        if not inner.passes_on_tables:
+            self._add_untracked(inner.database)
+        if inner.untracked:
+            self._add_untracked(inner.untracked)
         for table, line in inner.writes.copy().items():
             self.writes.setdefault(table, line)
         if inner.any_stale:
@@ -154,6 +154,22 @@ class Capture:
         # Test: test_a_thread_that_a_callback_leaves_behind_does_not_fail_its_build
         for cache, tags in inner.tags.copy().items():
             merge(self.tags.setdefault(cache, {}), tags)
+
+    def _add_untracked(self, use: DatabaseUse) -> None:
+        if self.untracked is None:
+            self.untracked = DatabaseUse()
+        self.untracked.add(use)
+
+    def key_use(self) -> KeyUse:
+        if self.keys is None:
+            with _making_key_use.current:
+                self.keys = self.keys or KeyUse()
+        return self.keys
+
+    def start_view(self) -> None:
+        """What middleware has read is not handed down to pages and fragments."""
+        self.database.start_view()
+        self.keys = None
 
     def add_tags_of(self, cache: Runtime, entry: Entry, stale: bool) -> None:
         """Take on the tags of an entry that was used, and its staleness."""
@@ -189,6 +205,7 @@ class capturing:  # not a generator, as each build pays for it twice
 # The outermost comes first.
 open_captures: ContextVar[tuple[Capture, ...]] = ContextVar("stampede.captures", default=())
 _adding_tags = ForkSafeLock()
+_making_key_use = ForkSafeLock()
 
 
 def current_capture() -> Capture | None:
@@ -242,12 +259,64 @@ def note_hit(
     capture = captures[-1]
     if entry.tables_read and cache.tracker:
         cache.tracker.depend_on(entry.tables_read)
+    if entry.keys_read:
+        note_keys_of(cache, entry.keys_read)
     if capture.is_in_build:
         if stale is None:
             stale = not entry.is_fresh(time.time())
         capture.add_tags_of(cache, entry, stale)
     if entry.visitor_reads and with_visitor_reads and capture.watch:
         capture.watch.add_part(entry.visitor_reads)
+
+
+def note_keys_of(cache: Runtime, keys_read: KeysRead) -> None:
+    """Hand on the keys that a part was built from."""
+    capture = current_capture()
+    if capture and (capture.is_in_build or not keys_read.is_output):
+        for key, digest in keys_read.digests(cache.alias).items():
+            capture.key_use().note_read(key, digest, is_output=keys_read.is_output)
+
+
+def note_part(cache: Runtime, key: str, options: Options, content: Content) -> None:
+    """The caller got a value or a fragment, or failed to. It may have to be followed by its key.
+
+    A tracked part hands on what it was built from, and that is enough. Any other part ends by its
+    own lifetime or by hand, and so must what is built around it.
+    """
+    captures = open_captures.get()
+    if not captures or (options.is_output and not captures[-1].is_in_build):
+        return
+    has_tables = isinstance(content, Entry) and content.tables_read
+    if not (options.tracked and (options.is_output or has_tables)):
+        note_key_read(cache, key, content, is_output=options.is_output)
+
+
+def note_key_read(cache: Runtime, key: str, content: Content, *, is_output: bool = False) -> None:
+    """Call it only where a capture is open."""
+    use = open_captures.get()[-1].key_use()
+    use.note_read(CacheKey(cache.alias, key), content, is_output=is_output)
+    if isinstance(content, Entry) and content.tags:
+        # To invalidate a tag ends the entry, but leaves its bytes as they are.
+        for tag, generation in {**content.tags, **content.outdated}.items():
+            use.note_read(CacheKey(cache.alias, tag, is_tag=True), generation, is_output=is_output)
+
+
+def note_key_written(cache: Runtime, key: str, content: Content) -> bool:
+    """True if this changes a key that a tracked build has read."""
+    written = CacheKey(cache.alias, key)
+    is_change = False
+    for capture in open_captures.get():
+        if capture.keys and capture.keys.note_write(written, content) and capture.is_tracked:
+            is_change = True
+    return is_change
+
+
+def note_commit(writes: frozenset[Write]) -> None:
+    """Rows that were read after these writes are now everybody's."""
+    for capture in open_captures.get():
+        capture.database.uncommitted -= writes
+        if capture.untracked:
+            capture.untracked.uncommitted -= writes
 
 
 def add_tags(*tags: str) -> None:

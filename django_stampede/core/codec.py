@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from django_stampede.core.entry import INTEGER, MAGIC, NO_TAGS, UNTIMED, Entry
+from django_stampede.core.keys_read import KeysRead
 from django_stampede.core.tables_read import TablesRead
 from django_stampede.runtime.pickling import Pickled, pickle_result
 
@@ -96,6 +97,7 @@ class Codec:
         flags: int,
         tables_read: TablesRead | None = None,
         visitor_reads: bytes = b"",
+        keys_read: KeysRead | None = None,
     ) -> Entry:
         """The entry with more in its trailer, which it may not have had so far."""
         payload = entry.payload
@@ -103,7 +105,7 @@ class Codec:
         if entry.stored_at is None and payload.removeprefix(b"-").isdigit():
             payload, flag = self.payload(int(payload))
             flags |= flag
-        return entry.rewritten(payload, flags, tables_read, visitor_reads)
+        return entry.rewritten(payload, flags, tables_read, visitor_reads, keys_read)
 
     def value(self, entry: Entry) -> Any:
         if self._plain_pickle and entry.raw[:1] == pickle.PROTO:

@@ -1,5 +1,6 @@
 """The part of a capture that is about the database. `tracking/` fills it in, and judges it."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from django_stampede.core.ledger import Position
@@ -71,3 +72,7 @@ class DatabaseUse:
         self.queries = {}
         self.parts = {}
         self.uncommitted = set()
+
+
+# Given what a build did and what was done around it: may it show rows that were not committed?
+UncommittedTest = Callable[[Sequence[DatabaseUse], Sequence[DatabaseUse]], bool]

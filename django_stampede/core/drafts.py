@@ -1,14 +1,21 @@
 """From what a callback gave to the entry that is stored."""
 
+import logging
 import time
 from typing import NamedTuple
 
 from django_stampede.core.capture import Capture, current_request
 from django_stampede.core.entry import STALE_PART, Entry
 from django_stampede.core.handle import Runtime
+from django_stampede.core.key_use import KeyUse
+from django_stampede.core.keys_read import MAX_KEYS, UNKNOWN_VALUE, CacheKey, KeysRead
 from django_stampede.core.loaders import Draft
 from django_stampede.core.options import Options
 from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED, UNKNOWN, Snapshot, merge
+from django_stampede.runtime.primitives import BoundedDict
+
+logger = logging.getLogger("django_stampede")
+_warned: BoundedDict[bool] = BoundedDict()
 
 
 class Encoded(NamedTuple):
@@ -47,6 +54,39 @@ def encode(
         flags |= STALE_PART
     stored = runtime.codec.prepare(draft.value, current_request())
     return Encoded(draft.value, runtime.codec.entry(stored, flags, fresh, tags), total, draft)
+
+
+def keys_behind(runtime: Runtime, capture: Capture, inherits: bool, name: str) -> KeysRead | None:
+    """The cache keys that a tracked result shows. `inherits`: it is a page or a fragment."""
+    use = KeyUse()
+    head_start = 0.0
+    # It may also show what its view had read by the time that it began.
+    for outer in capture.around if inherits else ():
+        inherited = outer.keys.inheritable() if outer.keys else None
+        if inherited and not inherited.is_empty:
+            use.add(inherited)
+            head_start = max(head_start, capture.database.began - outer.database.began)
+    if capture.keys:
+        use.add(capture.keys)
+    digests = use.digests()
+    if inherits:  # it has those parts' tags as its own, and goes stale with them
+        for tag in list(capture.tags.get(runtime, ())):
+            digests.pop(CacheKey(runtime.alias, tag, is_tag=True), None)
+    if use.has_too_many:
+        _warn_of_too_many_keys(name)
+        digests = {CacheKey(runtime.alias, "too many"): UNKNOWN_VALUE}
+    return KeysRead.of(digests, runtime.alias, head_start, inherits) if digests else None
+
+
+def _warn_of_too_many_keys(name: str) -> None:
+    if not _warned.get(name):
+        _warned.put(name, True)
+        logger.warning(
+            "%r reads more than %d cache keys, which is too many to check, so it is never a hit. "
+            "Read fewer, or read those that need not end it inside untracked().",
+            name,
+            MAX_KEYS,
+        )
 
 
 def _stale_for(replaced: Entry | None) -> float:

@@ -16,6 +16,7 @@ from functools import lru_cache
 from typing import Literal
 from zlib import crc32
 
+from django_stampede.core.keys_read import KeysRead
 from django_stampede.core.store import FIRST_BACKOFF, LONGEST_BACKOFF
 from django_stampede.core.tables_read import TablesRead, unpack
 
@@ -39,7 +40,10 @@ STALE_PART = 8  # built from a stale part, and so stale since its fresh-until
 NOT_PLAIN = 16  # the payload wraps the value, so earlier releases must take it as a miss
 TRACKED = 32  # the tables that it was built from follow the tags
 READ_VISITOR = 64  # and then what the build read of its visitor
+READ_KEYS = 128  # and then the cache keys that it read
 LAGGING = 256  # never stored: its tables have changed, and half of its lag is over
+
+_SECTIONS = TRACKED | READ_VISITOR | READ_KEYS
 
 NO_TAGS: Mapping[str, bytes] = {}
 # A page is good without the tag of its path, which earlier releases did not give it.
@@ -53,6 +57,7 @@ class Entry:
         "flags",
         "fresh_until",
         "invalid",
+        "keys_read",
         "outdated",
         "raw",
         "size",
@@ -62,6 +67,7 @@ class Entry:
         "visitor_reads",
     )  # fmt: skip
     tables_read: TablesRead | None
+    keys_read: KeysRead | None
     stored_at: float | None
     fresh_until: float
     flags: int
@@ -75,6 +81,7 @@ class Entry:
         self.outdated = NO_TAGS  # after a soft invalidation, the newer generations
         self.tags = NO_TAGS
         self.tables_read = None
+        self.keys_read = None
         self.visitor_reads = b""
         if raw[-4:] == MAGIC and len(raw) >= _FOOTER_SIZE:
             length, version, checksum = _unpack_footer(raw, -_FOOTER_SIZE)
@@ -84,9 +91,9 @@ class Entry:
                 if 1 <= version <= 3 and length >= _TAIL_SIZE:
                     times_and_flags = _unpack_times_and_flags(raw, -_TAIL_SIZE)
                     self.stored_at, self.fresh_until, self.flags, count = times_and_flags
-                    if self.flags & (TRACKED | READ_VISITOR):
+                    if self.flags & _SECTIONS:
                         summary = _read_summary(raw[size:-_TAIL_SIZE], self.flags)
-                        self.tags, self.tables_read, self.visitor_reads = summary
+                        self.tags, self.tables_read, self.visitor_reads, self.keys_read = summary
                     elif count:
                         self.tags = _read_tags(raw[size:-_TAIL_SIZE])
                     return
@@ -113,14 +120,20 @@ class Entry:
         flags: int,
         tables_read: TablesRead | None = None,
         visitor_reads: bytes = b"",
+        keys_read: KeysRead | None = None,
     ) -> "Entry":
         """A new entry with the same times, and the same summary where no other is given."""
         stored_at = time.time() if self.stored_at is None else self.stored_at
-        summary = self.tags, tables_read or self.tables_read, visitor_reads or self.visitor_reads
+        summary = (
+            self.tags,
+            tables_read or self.tables_read,
+            visitor_reads or self.visitor_reads,
+            keys_read or self.keys_read,
+        )
         return Entry(_with_trailer(payload, flags, stored_at, self.fresh_until, *summary))
 
     def fresh_only_until(self, moment: float) -> "Entry":
-        summary = self.tags, self.tables_read, self.visitor_reads
+        summary = self.tags, self.tables_read, self.visitor_reads, self.keys_read
         return Entry(_with_trailer(self.payload, self.flags, self.stored_at or 0, moment, *summary))
 
     @property
@@ -131,6 +144,12 @@ class Entry:
     def fingerprint(self) -> bytes:
         """A short name for exactly these bytes, which the store can compare."""
         return fingerprint_of(self.raw)
+
+    @property
+    def digest(self) -> bytes:
+        """A name for the value, which is the same when it is written again with other times."""
+        digest = hashlib.sha1(self.payload, usedforsecurity=False).hexdigest().encode()
+        return digest + b"!" if self.flags & MARKED_STALE else digest
 
     @property
     def state(self) -> bytes:
@@ -144,7 +163,8 @@ class Entry:
     @property
     def head_start(self) -> float:
         """How long before its build it read something that may have changed in between."""
-        return self.tables_read.head_start if self.tables_read else 0.0
+        inputs = self.tables_read, self.keys_read
+        return max((each.head_start for each in inputs if each), default=0.0)
 
     @property
     def is_later_format(self) -> bool:
@@ -179,6 +199,12 @@ class Entry:
         entry.outdated = outdated
         return entry
 
+    def ended(self) -> "Entry":
+        """The entry after a change to one of the keys that it read."""
+        entry = copy(self)
+        entry.invalid = True
+        return entry
+
     def marked(self, *, invalid: bool) -> "Entry":
         """The entry after a write to its tables: of no use, or else due for a refresh."""
         entry = copy(self)
@@ -201,16 +227,20 @@ def _read_tags(listed: bytes) -> Mapping[str, bytes]:
 @lru_cache(maxsize=1024)
 def _read_summary(
     fields: bytes, flags: int
-) -> tuple[Mapping[str, bytes], TablesRead | None, bytes]:
+) -> tuple[Mapping[str, bytes], TablesRead | None, bytes, KeysRead | None]:
     """Each section after the tags ends in its own length, so they are read from the back."""
     tables_read = None
     visitor_reads = b""
+    keys_read = None
+    if flags & READ_KEYS:
+        fields, packed = _split_last_section(fields)
+        keys_read = KeysRead.unpack(packed)
     if flags & READ_VISITOR:
         fields, visitor_reads = _split_last_section(fields)
     if flags & TRACKED:
         fields, packed = _split_last_section(fields)
         tables_read = unpack(packed)
-    return _read_tags(fields), tables_read, visitor_reads
+    return _read_tags(fields), tables_read, visitor_reads, keys_read
 
 
 def _split_last_section(fields: bytes) -> tuple[bytes, bytes]:
@@ -238,10 +268,11 @@ def _with_trailer(
     tags: Mapping[str, bytes],
     tables_read: TablesRead | None = None,
     visitor_reads: bytes = b"",
+    keys_read: KeysRead | None = None,
 ) -> bytes:
     names = ((tag.encode(), generation) for tag, generation in tags.items())
     listed = b"".join(len(name).to_bytes(2) + name + generation for name, generation in names)
-    flags &= ~(TRACKED | READ_VISITOR | LAGGING)
+    flags &= ~(_SECTIONS | LAGGING)
     # The lowest version that has these sections, so that the previous release can share it.
     version = 1
     if tables_read:
@@ -251,6 +282,10 @@ def _with_trailer(
     if visitor_reads:
         listed += _section(visitor_reads)
         flags |= READ_VISITOR
+        version = 3
+    if keys_read:
+        listed += _section(keys_read.pack())
+        flags |= READ_KEYS
         version = 3
     if flags & NOT_PLAIN:
         version = max(version, 3)

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from django_stampede.core.entry import Entry
+from django_stampede.core.keys_read import KeysRead
 from django_stampede.core.tables_read import TablesRead
 from django_stampede.exceptions import RebuildFailed
 from django_stampede.runtime.executors import NeedsThread
@@ -28,7 +29,9 @@ class FlightResult(NamedTuple):
     started_at: float = -math.inf  # just before the callback started
     confirmed_at: float = -math.inf  # just before the read or commit that found it current
     refusal: RebuildFailed | None = None  # for followers who are not handed the error itself
-    tables_read: TablesRead | None = None  # for an error or an absence, which has no entry
+    # What the run read, for an error or an absence, which has no entry to say so.
+    tables_read: TablesRead | None = None
+    keys_read: KeysRead | None = None
 
 
 class Flight:

@@ -8,7 +8,9 @@ from typing import NamedTuple, TypeVar
 from django_stampede.conf import InvalidSettings, Settings
 from django_stampede.core.codec import Codec
 from django_stampede.core.counts import Counter
+from django_stampede.core.database import UncommittedTest
 from django_stampede.core.flights import Flights
+from django_stampede.core.keys_read import KeysOfCache
 from django_stampede.core.options import TRY_ANYWAY, OnOutage, Options, make_options
 from django_stampede.core.store import Backlog, Store
 from django_stampede.core.tracker import Tracker
@@ -62,6 +64,11 @@ class Runtime:
         self.backlog = backlog  # with ON_OUTAGE "memory"
         self.tracker: Tracker | None = None  # where writes are reported to this cache
         self.counter = Counter(self.stores.blocking) if settings.stats else None
+        # The name by which other caches' entries know this one. Not every backend is in CACHES.
+        self.alias = emit.alias or f"unnamed-{id(self)}"
+        # The core cannot ask Django, so the backend replaces these two.
+        self.find_cache: Callable[[str], Runtime | None] = lambda alias: None
+        self.shows_uncommitted_rows: UncommittedTest = lambda own, around: False
         self.flights = Flights(settings.max_rebuild, self.wakeups)
         self.renewer = Renewer()
         self.scheduler = Scheduler(settings)
@@ -71,6 +78,8 @@ class Runtime:
         self.key_differs_on_worker: BoundedDict[bool] = BoundedDict()
         # Tags that an entry had beyond those its caller names, to ask for in the same trip.
         self.unnamed_tags: BoundedDict[tuple[str, ...]] = BoundedDict()
+        # The keys of this cache that an entry was last built from, likewise.
+        self.keys_behind: BoundedDict[KeysOfCache] = BoundedDict()
         # Until when this process leaves a key's lease to the others that waited for it.
         self.yields_until: BoundedDict[float] = BoundedDict()
 

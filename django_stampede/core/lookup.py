@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from django_stampede.core.capture import note_hit, open_captures
+from django_stampede.core.capture import note_hit, note_part, open_captures
 from django_stampede.core.entry import LAGGING, Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.options import TRY_ANYWAY, Options
@@ -22,6 +22,8 @@ class Hit:
     value: Any
     entry: Entry
     began: float  # 0 if nobody listens for events
+    key: str
+    options: Options  # of the lookup
 
 
 class Fresh(Hit):
@@ -58,7 +60,7 @@ async def lookup(
         entry = await read_entry(handle, key, options.tags, source, options.tracked)
     except Exception as error:
         entry = await read_entry(handle.fall_back(error, options), key, options.tags)
-    return _classify(handle, entry, name, options, began)
+    return _classify(handle, entry, key, name, options, began)
 
 
 async def lookup_many(
@@ -74,11 +76,11 @@ async def lookup_many(
     except Exception as error:
         entries = await read_entries(handle.fall_back(error, options), keys, options.tags)
     pairs = zip(keys, entries, strict=True)
-    return {key: _classify(handle, entry, names[key], options, began) for key, entry in pairs}
+    return {key: _classify(handle, entry, key, names[key], options, began) for key, entry in pairs}
 
 
 def _classify(
-    handle: Handle, entry: Entry | None, name: str, options: Options, began: float
+    handle: Handle, entry: Entry | None, key: str, name: str, options: Options, began: float
 ) -> Found:
     if entry is None or entry.invalid:
         return Missing(entry)
@@ -91,14 +93,15 @@ def _classify(
         undecodable(name, error)
         return Missing(entry)
     if fresh and not entry.flags & LAGGING:
-        return Fresh(value, entry, began)
-    return Stale(value, entry, began)
+        return Fresh(value, entry, began, key, options)
+    return Stale(value, entry, began, key, options)
 
 
 def serve_hit(handle: Handle, name: str, hit: Hit) -> Any:
     """The value, once the enclosing build and the listeners have heard of it."""
     if open_captures.get():
         note_hit(handle.runtime, hit.entry, type(hit) is Stale)
+        note_part(handle.runtime, hit.key, hit.options, hit.entry)
     if hit.began:
         duration = clock() - hit.began
         age = hit.entry.age

@@ -28,7 +28,8 @@ WaitArg = Seconds | Unset | None
 TrackArg = bool | Unset
 RefreshArg = Literal["background", "inline"] | Unset
 # "either" is remember for a plain ttl and flexible for a pair. "write" always replaces.
-Style = Literal["remember", "flexible", "either", "write"]
+# "output" is flexible, for a page or a fragment.
+Style = Literal["remember", "flexible", "either", "write", "output"]
 
 
 class OnOutage(Enum):
@@ -59,6 +60,7 @@ class Options(NamedTuple):
     obey: Obey
     tracked: bool = False  # the call has track=True, or the cache has TRACK and it does not say
     opts_out: bool = False  # the call has track=False
+    is_output: bool = False  # for a page or a fragment
     max_lag: float | None = None
     force: bool = False  # only its own run will do
     queues_last: bool = False  # for a permit: no visitor is waiting for it
@@ -130,6 +132,9 @@ def _options(
     track: object,
     max_lag: object,
 ) -> Options:
+    is_output = style == "output"
+    if is_output:
+        style = "flexible"
     if style == "either":
         style = "flexible" if is_pair(ttl) else "remember"
     if style == "remember" and is_pair(ttl):
@@ -157,6 +162,7 @@ def _options(
         obey="error_ttl" if reads else "nothing",
         tracked=settings.track is not None if track is UNSET else track is True,
         opts_out=track is False,
+        is_output=is_output,
         max_lag=parse_max_lag(track, max_lag),
     )
 
@@ -176,6 +182,6 @@ def flexible_options(
     """For a page or fragment. `tags` are parsed already, and our own do not count to the limit."""
     checked = tags if len(tags) <= MAX_TAGS else ()
     options = make_options(
-        settings, "flexible", ttl, jitter, checked, refresh=refresh, track=track, max_lag=max_lag
+        settings, "output", ttl, jitter, checked, refresh=refresh, track=track, max_lag=max_lag
     )
     return options if checked is tags else options._replace(tags=tuple(dict.fromkeys(tags)))

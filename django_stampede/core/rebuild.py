@@ -29,15 +29,16 @@ from django_stampede.core.build import (
     refusal,
     refuse_recursion,
 )
-from django_stampede.core.capture import note_hit
+from django_stampede.core.capture import note_hit, note_keys_of, note_part
 from django_stampede.core.entry import MARKED_STALE, Entry
 from django_stampede.core.flights import Flight, FlightResult
 from django_stampede.core.handle import Handle
+from django_stampede.core.keys_read import ABSENT, UNKNOWN_VALUE
 from django_stampede.core.lease import Lease
 from django_stampede.core.loaders import Answer, Declined, Loader
 from django_stampede.core.reader import UNDECODABLE, decode, read_entries, read_entry
 from django_stampede.core.store import Claim, Verdict
-from django_stampede.core.tables_read import TablesRead, unknown
+from django_stampede.core.tables_read import unknown
 from django_stampede.core.tags import UNKNOWN
 from django_stampede.exceptions import RebuildFailed, WaitTimeout
 from django_stampede.runtime.primitives import Event, clock
@@ -59,7 +60,15 @@ async def rebuild(
 ) -> dict[str, Answer]:
     """Get answers for the keys of `seen`, which has the unusable entry of each, if there is one."""
     refuse_recursion(handle.runtime, loader, seen)
-    return await _Rebuild(handle, loader, seen).run()
+    answers: dict[str, Answer] = {}
+    try:
+        answers = await _Rebuild(handle, loader, seen).run()
+    finally:
+        # A page that shows "not found" in place of a value must end when the key gets one.
+        if not (loader.options.is_output or isinstance(sys.exception(), GeneratorExit)):
+            for key in seen.keys() - answers:
+                note_part(handle.runtime, key, loader.options, ABSENT)
+    return answers
 
 
 class _Rebuild:
@@ -285,8 +294,7 @@ class _Rebuild:
         if not self._loader.shares_errors:
             self._finish_flight(key, FlightResult(confirmed_at=sent_at, refusal=refusal(name)))
             return refusal(name)
-        if self._options.tracked:
-            self._depend_on_run(unknown(until=time.time() + claim.left))
+        self._depend_on_run(key, FlightResult(tables_read=unknown(until=time.time() + claim.left)))
         return RebuildFailed(
             f"The callback for cache key {name!r} failed with {claim.error}. It runs again in "
             f"{claim.left:.1f} s; to retry sooner, delete the key or lower error_ttl."
@@ -359,19 +367,24 @@ class _Rebuild:
             return
 
         if result.error:
-            self._depend_on_run(result.tables_read)
+            self._depend_on_run(key, result)
             error, traceback = result.error
             raise error.with_traceback(traceback)
         if result.entry is None and self._loader.is_batch:  # the callback left the key out
-            self._depend_on_run(result.tables_read)
+            self._depend_on_run(key, result)
             del self._missing[key]
         elif not (result.entry and self._take_entry(key, result.entry)):
             self._since[key] = clock()  # or the store would hand over the same result again
 
-    def _depend_on_run(self, tables_read: TablesRead | None) -> None:
+    def _depend_on_run(self, key: str, result: FlightResult) -> None:
         """The caller got an error or no value. A page that shows this ends when the row appears."""
-        if tables_read and self._runtime.tracker:
-            self._runtime.tracker.depend_on(tables_read)
+        if not self._options.tracked:  # nobody knows what that run read
+            note_part(self._runtime, key, self._options, UNKNOWN_VALUE)
+            return
+        if result.tables_read and self._runtime.tracker:
+            self._runtime.tracker.depend_on(result.tables_read)
+        if result.keys_read:
+            note_keys_of(self._runtime, result.keys_read)
 
     async def _build_if_waiting_would_deadlock(self, keys: Sequence[str]) -> bool:
         """True if the caller has built some of the keys itself, without storing them."""
@@ -424,6 +437,7 @@ class _Rebuild:
         del self._missing[key]
         self._answers[key] = Answer(value, entry, "waited")
         note_hit(self._runtime, entry, with_visitor_reads=self._loader.shows(entry))
+        note_part(self._runtime, key, self._options, entry)
         self._runtime.emit("waited", name, clock() - self._arrived, age=entry.age)
         return True
 
@@ -442,5 +456,6 @@ class _Rebuild:
             raise error  # computing it now would go over the cap
         # A page that shows a fallback must not be kept as if it showed the value.
         note_hit(self._runtime, Entry.build(b"", 0, 0, dict.fromkeys(self._options.tags, UNKNOWN)))
+        note_part(self._runtime, key, self._options, UNKNOWN_VALUE)
         value = await self._loader.give_up(self._executor, error)
         self._answers[key] = Answer(value, None, "gave up")

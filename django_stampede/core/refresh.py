@@ -22,6 +22,7 @@ from django_stampede.core.capture import (
     current_capture,
     innermost_build,
     note_hit,
+    note_part,
     running_builds,
 )
 from django_stampede.core.counts import is_traffic
@@ -219,6 +220,7 @@ async def _wait_for_holders(
         value = decode(handle, entry, loader.names[key])
         if value is not UNDECODABLE:
             note_hit(handle.runtime, entry, with_visitor_reads=loader.shows(entry))
+            note_part(handle.runtime, key, loader.options, entry)
             answers[key] = Answer(value, entry, "waited")
     return answers
 

@@ -174,6 +174,9 @@ class ValueStore(Protocol):
     ) -> list[bytes | None]:
         """The keys' values, followed by the tags' generations."""
 
+    async def fingerprints(self, keys: Sequence[str], source: Source) -> list[bytes]:
+        """Each key's `fingerprint_of`, worked out where the value is."""
+
     async def probe(self, key: str, source: Source) -> Probe: ...
 
     async def write(
@@ -213,6 +216,12 @@ class LeaseStore(Protocol):
     ) -> list[Ending]: ...
 
     async def revoke(self, keys: Sequence[str]) -> None: ...
+
+    async def watch_builds(self, keys: Sequence[str], ttl: float) -> None:
+        """For that long, remember which values of these keys were committed under a lease."""
+
+    async def remove_built(self, keys: Sequence[str]) -> None:
+        """Revoke the leases, and remove each value that was so committed or has a trailer."""
 
 
 class PermitStore(Protocol):

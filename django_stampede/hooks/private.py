@@ -37,6 +37,11 @@ def is_short_lived(loop: asyncio.AbstractEventLoop) -> bool:
     return loop in AsyncToSync.loop_thread_executors
 
 
+def has_sync_caller() -> bool:
+    """Whether this task was started by async_to_sync, whose caller may be in a transaction."""
+    return getattr(AsyncToSync.executors, "current", None) is not None
+
+
 def sync_thread_test() -> Callable[[], bool]:
     """Tells later whether the current thread is the one that runs this task's sync_to_async."""
     # The same order of choice as sync_to_async(thread_sensitive=True).

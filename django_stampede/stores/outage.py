@@ -293,6 +293,11 @@ class OutageAwareStore:
             await self._outage.catch_up(self._server, keys, tags)
         return await self._server.read(keys, tags, source)
 
+    async def fingerprints(self, keys: Sequence[str], source: store.Source) -> list[bytes]:
+        if self._outage.backlog:
+            await self._outage.catch_up(self._server, keys)
+        return await self._server.fingerprints(keys, source)
+
     async def probe(self, key: str, source: store.Source) -> store.Probe:
         if self._outage.backlog:
             await self._outage.catch_up(self._server, [key])
@@ -332,6 +337,9 @@ class OutageAwareStore:
 
     async def revoke(self, keys: Sequence[str]) -> None:
         await self._change(lambda s: s.revoke(keys), keys)
+
+    async def remove_built(self, keys: Sequence[str]) -> None:
+        await self._write(keys, lambda s: s.remove_built(keys))
 
     async def remove_matching(self, pattern: str, batch: int) -> int:
         return await self._change(lambda s: s.remove_matching(pattern, batch))

@@ -18,6 +18,7 @@ from django_stampede.core.capture import (
     Capture,
     capturing,
     innermost_build,
+    note_commit,
     open_captures,
     within_request,
 )
@@ -39,6 +40,7 @@ _reported_as_broken: BoundedDict[bool] = BoundedDict()
 
 def report(writes: frozenset[Write]) -> None:
     """Tell every tracked cache of writes that have been committed."""
+    note_commit(writes)
     if not (writes and tracked_aliases()):
         return
     trackers = _trackers()
@@ -138,8 +140,8 @@ def _on_connection(*, connection: BaseDatabaseWrapper, **kwargs: object) -> None
 def _on_view_starting() -> None:
     captures = within_request(open_captures.get())
     if captures and captures[0].kind == "request":
+        captures[0].start_view()
         database = captures[0].database
-        database.start_view()
         # Middleware loads the current site for `request.site`, which pages go on to show.
         for (alias, tables), as_of in database.before_view.items():
             if tables == SITES:

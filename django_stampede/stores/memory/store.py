@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from typing import Generic, TypeVar
 
 from django_stampede.core import store
-from django_stampede.core.entry import HARD, SOFT, fingerprint_of
+from django_stampede.core.entry import HARD, MAGIC, SOFT, fingerprint_of
 from django_stampede.core.store import (
     Claim,
     Commit,
@@ -127,6 +127,8 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         # expiry.
         self._tags: ExpiringMap[bytes] = ExpiringMap(max_entries * 4)
         self._invalidated: ExpiringMap[Invalidated] = ExpiringMap(max(max_entries, 10_000))
+        # For the keys of `watch_builds`: the fingerprint of the last commit, if there was one.
+        self._built: ExpiringMap[bytes] = ExpiringMap(max_entries)
         self._locks: ExpiringMap[bytes] = ExpiringMap(max(max_entries, 100_000))
 
     def check(self, keys: Iterable[str]) -> None:
@@ -174,6 +176,11 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
     ) -> list[bytes | None]:
         with self._mutex:
             return [*map(self._values.get, keys), *map(self._tags.get, tags)]
+
+    async def fingerprints(self, keys: Sequence[str], source: store.Source) -> list[bytes]:
+        with self._mutex:
+            values = [self._map_of(key).get(key) for key in keys]
+        return list(map(fingerprint_of, values))
 
     async def probe(self, key: str, source: store.Source) -> Probe:
         with self._mutex:
@@ -256,6 +263,9 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         if fingerprint_of(self._values.get(commit.key)) not in (commit.replaces, b""):
             return False
         self._values.put(commit.key, commit.raw, commit.ttl)
+        watched_for = self._built.left(commit.key)
+        if watched_for:
+            self._built.put(commit.key, fingerprint_of(commit.raw), watched_for)
         return True
 
     async def release(
@@ -300,6 +310,19 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
     async def revoke(self, keys: Sequence[str]) -> None:
         with self._mutex:
             for key in keys:
+                self._end_lease(key)
+
+    async def watch_builds(self, keys: Sequence[str], ttl: float) -> None:
+        with self._mutex:
+            for key in keys:
+                self._built.put(key, self._built.get(key) or b"", ttl)
+
+    async def remove_built(self, keys: Sequence[str]) -> None:
+        with self._mutex:
+            for key in keys:
+                fingerprint = fingerprint_of(self._values.get(key))
+                if fingerprint.endswith(MAGIC) or fingerprint == self._built.get(key):
+                    self._values.pop(key)
                 self._end_lease(key)
 
     async def remove_matching(self, pattern: str, batch: int) -> int:

@@ -149,6 +149,12 @@ class RedisLeases(RedisPermits):
             node = self._topology.primary(group[0])
             await self._run(scripts.REVOKE, leases, (self._names.channel, *group), node)
 
+    async def watch_builds(self, keys: Sequence[str], ttl: float) -> None:
+        await self._run_lease_script(scripts.BUILT, ("watch", to_ms(ttl)), [(k, ()) for k in keys])
+
+    async def remove_built(self, keys: Sequence[str]) -> None:
+        await self._run_lease_script(scripts.BUILT, ("remove",), [(key, ()) for key in keys])
+
     async def _run_lease_script(
         self,
         script: Script,

@@ -12,7 +12,7 @@ from contextlib import suppress
 from redis import exceptions
 
 from django_stampede.core import store
-from django_stampede.core.entry import GENERATION_SIZE
+from django_stampede.core.entry import GENERATION_SIZE, fingerprint_of
 from django_stampede.core.ledger import CLOCK
 from django_stampede.core.store import Probe
 from django_stampede.runtime.primitives import clock
@@ -121,6 +121,24 @@ class RedisValues(RedisLeases):
             if ticket:
                 tier.fill(ticket, copies)
         return found
+
+    async def fingerprints(self, keys: Sequence[str], source: store.Source) -> list[bytes]:
+        tiers = self._servers.tiers
+        if source == "local" and tiers and all(tier.is_live for tier in tiers.values()):
+            # Each value comes over once, and later hits find it in the LOCAL tier.
+            return list(map(fingerprint_of, await self.read(keys, (), source)))
+        node = self._topology.only
+        if node and node.is_one_server and 0 < len(keys) <= BATCH:  # the usual hit
+            try:
+                return await self._run(scripts.FINGERPRINTS, keys, (), node)  # type: ignore[no-any-return]
+            except exceptions.RedisError as error:
+                if not (is_cross_slot(error) or is_migrating(error)):
+                    raise
+
+        def call(group: list[str]) -> ScriptCall:
+            return scripts.FINGERPRINTS, group, ()
+
+        return await self._run_for_each_key(list(keys), call)
 
     async def probe(self, key: str, source: store.Source) -> Probe:
         node = self._topology.replica(key) if source == "replica" else None

@@ -24,6 +24,9 @@ for i = 1, #KEYS / 3 do
   local key, lease, handoff = unpack(KEYS, 3 * i - 2, 3 * i)
   local value, ttl = ARGV[4 * i + 1], ARGV[4 * i + 2]
   answers[i] = commit(key, lease, ARGV[4 * i - 1], ARGV[4 * i], value, ttl)
+  if answers[i][1] == 1 and redis.call('HEXISTS', handoff, 'watched') == 1 then  -- see built.lua
+    redis.call('HSET', handoff, 'built', fingerprint_of(value))
+  end
   -- Hand the value off even if it was written, as a delete may come before the waiters read it. An
   -- empty value with a ttl means that there is nothing to hand off.
   end_run(key, handoff, ARGV[2], (value ~= '' or ttl == '0') and value or nil)

@@ -1,0 +1,60 @@
+"""Telling whatever is being built of the keys that Django's cache methods read and write.
+
+A tracked entry depends on each key that it read: see `core/keys_read.py`. A render that counts in a
+key has an effect, as if it wrote to the database, and a hit would not have it.
+"""
+
+import re
+from functools import cache
+from importlib import import_module
+
+from django.conf import settings
+
+from django_stampede.core.capture import current_capture, note_key_read, note_key_written
+from django_stampede.core.entry import Entry
+from django_stampede.core.handle import Runtime
+from django_stampede.core.key_use import Content
+from django_stampede.core.keys_read import ABSENT
+from django_stampede.hooks.stack import calling_line
+
+_DJANGOS_SESSIONS = "django.contrib.sessions."
+
+
+@cache
+def _session_prefixes(engine: str) -> tuple[str, ...]:
+    try:
+        own = import_module(engine).SessionStore.cache_key_prefix
+    except Exception:  # it keeps no sessions in a cache, or the site has none
+        own = None
+    return (_DJANGOS_SESSIONS, own) if own and isinstance(own, str) else (_DJANGOS_SESSIONS,)
+
+
+def is_session(name: object) -> bool:
+    """A session is its visitor's, and `visitor/` deals with it. Its key is also a secret."""
+    return isinstance(name, str) and name.startswith(_session_prefixes(settings.SESSION_ENGINE))
+
+
+def note_read(runtime: Runtime, name: object, key: str, found: Content | None) -> None:
+    """`name` is the key as the caller wrote it. An invalid entry reads as none."""
+    if current_capture() is None or is_session(name):
+        return
+    if found is None or (isinstance(found, Entry) and found.invalid):
+        found = ABSENT
+    note_key_read(runtime, key, found)
+
+
+def note_write(runtime: Runtime, name: object, key: str, raw: bytes | None) -> None:
+    """`raw` is None for a removal. To read a key and then change it is to count in it."""
+    if current_capture() and note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
+        note_count(name)
+
+
+def note_count(name: object) -> None:
+    capture = current_capture()
+    if capture is None or not capture.is_tracked:
+        return
+    # Without its numbers, so that a counter for each product is one reason and one warning.
+    what = f"the cache key {re.sub(r'[0-9]+', '#', str(name))!r}"
+    capture.writes.setdefault(what, calling_line() or "a logging handler")
+    if capture.tracer:
+        capture.tracer.note("write", what)
