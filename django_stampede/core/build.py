@@ -239,7 +239,7 @@ class Build:
 
     # What the result was built from
 
-    def _work_out_inputs(self, inherits: bool) -> None:
+    def _work_out_inputs(self, inherits: bool, is_marker: bool = False) -> None:
         """Which tables and keys the result shows. `inherits`: it is a page or a fragment."""
         capture = self._capture
         outer = current_capture()
@@ -250,7 +250,7 @@ class Build:
         own = [capture.database, capture.untracked] if capture.untracked else [capture.database]
         if self.runtime.shows_uncommitted_rows(own, around if inherits else ()):
             self._shows_uncommitted_rows = True
-        if self._ledger is None:
+        if self._ledger is None or is_marker:
             return
         self._tables_read = self._ledger.tables_read(capture.database, around, self._name, inherits)
         self._keys_read = keys_behind(self.runtime, capture, inherits, self._name)
@@ -396,13 +396,15 @@ class Build:
             for key, draft in self._loader.drafts(outcome, self.keys).items():
                 old = self._lease.seen.get(key)
                 encoded[key] = encode(self.runtime, options, draft, self._snapshot, capture, old)
-        self._work_out_inputs(any(item.draft.inherits for item in encoded.values()))
+        drafts = [item.draft for item in encoded.values()]
+        self._work_out_inputs(
+            inherits=any(draft.inherits for draft in drafts),
+            is_marker=any(not draft.tracked for draft in drafts),
+        )
         visitor_reads = self._loader.visitor_reads(capture, outcome)
-        for key, item in encoded.items():
-            tables_read = self._tables_read if item.draft.tracked else None
-            keys_read = self._keys_read if item.draft.tracked else None
-            if tables_read or visitor_reads or keys_read:
-                summary = tables_read, visitor_reads, keys_read
+        summary = self._tables_read, visitor_reads, self._keys_read
+        if any(summary):
+            for key, item in encoded.items():
                 entry = self.runtime.codec.rewritten(item.entry, 0, *summary)
                 encoded[key] = item._replace(entry=entry)
         return encoded
@@ -435,7 +437,7 @@ class Build:
         for key in written & encoded.keys():
             item = encoded[key]
             entry = item.entry.checked(generations_now)
-            if self._is_overtaken and item.draft.tracked:
+            if self._is_overtaken:
                 entry = entry.marked(invalid=True)
             encoded[key] = item._replace(entry=entry)
             if item.ttl and not (entry.invalid or entry.outdated):

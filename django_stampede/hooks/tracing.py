@@ -53,6 +53,22 @@ def _new_session(to: TraceListener, session: SessionBase) -> None:
     to.on_new_session(session)
 
 
+def announce_reads(backend: object, on_read: Callable[[], None]) -> None:
+    """For a cache with another backend. The instance must be the explained request's own."""
+
+    def announcing(original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*args: object, **kwargs: object) -> object:
+            if not (args and str(args[0]).startswith("django.contrib.sessions.")):
+                on_read()
+            return original(*args, **kwargs)
+
+        return method
+
+    # Django's other reads, and their async twins, come down to these.
+    for name in ("get", "get_many", "has_key"):
+        setattr(backend, name, announcing(getattr(backend, name)))
+
+
 def _switched_off(cache: Any) -> property:
     """Django's own page cache must neither answer for the view nor keep what it gave."""
     return property(lambda middleware: NO_CACHE if listener.get() else cache.fget(middleware))

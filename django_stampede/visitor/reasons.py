@@ -213,6 +213,7 @@ def _outer_directive(name: str) -> Reason:
     )  # fmt: skip
 
 
+OTHER_CACHE = "other-cache"  # also the kind of its event
 _MOVE_OUT = "Move that out of the fragment."
 _KEEP_OUT = 'keep it out with @cache_exempt or STAMPEDE_PAGES["EXCLUDE_PATHS"]'
 _PERSONAL = f"If the whole page is one visitor's, {_KEEP_OUT}."
@@ -491,6 +492,16 @@ REASONS: dict[str, Reason] = {
     "per-user": _before_render(
         "key", "It has a page for each logged-in user.",
         "To share one, drop per_user and put {% nocache %} around what is personal.", "splits",
+    ),
+
+    # It can be old.
+    OTHER_CACHE: Reason(
+        "other-cache", "note", None,
+        "It reads the cache {name!r}, whose backend is not ours, so it does not end when a key "
+        "there changes.",
+        'Set that cache\'s BACKEND to "django_stampede.cache.StampedeCache", or to '
+        '"django_stampede.locmem.LocMemStampedeCache".',
+        [(OTHER_CACHE, "{name}")],
     ),
 
     # It costs hits in another way.

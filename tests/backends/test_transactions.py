@@ -92,9 +92,7 @@ READS = {
 }
 
 
-@pytest.mark.parametrize(
-    "setting", [{}, {"TRACK": {"IGNORE": ["library"]}}]
-)
+@pytest.mark.parametrize("setting", [{}, {"TRACK": {"IGNORE": ["library"]}}])
 @pytest.mark.parametrize("read", READS)
 def test_nothing_is_stored_from_uncommitted_rows(ann, configure, setting, read):
     cache = configure(**setting)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from django.conf import settings
+
 from django_stampede import conf
 from django_stampede.backends.aliases import runtime_of
 from django_stampede.conf.pages import site_settings
@@ -13,7 +15,7 @@ from django_stampede.ops.explain.trace import RefusedFragment, Trace
 from django_stampede.tracking.policy import TrackPolicy, labels_to_ignore
 from django_stampede.tracking.tracker import TableTracker
 from django_stampede.visitor.inputs import USER
-from django_stampede.visitor.reasons import REASONS, Finding, findings_in
+from django_stampede.visitor.reasons import OTHER_CACHE, REASONS, Finding, findings_in
 
 _LAZY = "with SimpleLazyObject, and use it only in {% nocache %}:"
 _EACH_VISIT = "Do this in a function that the view gives to on_each_visit():"
@@ -67,6 +69,11 @@ def causes_of_page(page: DryPage, trace: Trace) -> Iterator[Cause]:
     for finding, at in places.items():
         yield cause_of(finding, at or [view])
 
+    for alias in settings.CACHES if page.is_tracked else ():
+        finding = Finding(REASONS[OTHER_CACHE], alias)
+        lines = trace.places_of(*finding.events)
+        if lines:
+            yield cause_of(finding, lines)
     for name in site_settings().vary_cookies:
         yield cause_of(Finding(REASONS["vary-cookie"], name))
     in_the_key = {

@@ -1,13 +1,17 @@
 """One request as it would go on an empty cache, with nothing looked up and nothing stored."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from django.core.cache import caches
+from django.core.cache.backends.dummy import DummyCache
+from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest
 
+from django_stampede.backends.aliases import StampedeBackend
 from django_stampede.core.capture import Capture, capturing
 from django_stampede.core.tables_read import tables_in
 from django_stampede.holes.collector import need_unmet_by
@@ -24,6 +28,7 @@ from django_stampede.pages.variants import VariantKey
 from django_stampede.pages.visit import Visit
 from django_stampede.tracking.tracker import TableTracker
 from django_stampede.visitor.inputs import Input
+from django_stampede.visitor.reasons import OTHER_CACHE
 
 
 class DryPage(NamedTuple):
@@ -52,14 +57,30 @@ class DryRun:
         capture = Capture("block")
         capture.tracer = self.trace
         with guarding_caches(), tracing.PATCHES.in_place(), self.trace.following:
-            caches["template_fragments"] = tracing.NO_CACHE  # that of Django's {% cache %}
+            self._watch_other_backends()
             with capturing(capture):
                 yield
+
+    def _watch_other_backends(self) -> None:
+        """No page can follow their keys. Django's {% cache %} is also switched off here."""
+        others = []
+        for alias in caches:
+            with suppress(ImproperlyConfigured):  # a cache that cannot be made is not read
+                if not isinstance(caches[alias], StampedeBackend | DummyCache):
+                    others.append(alias)
+        for alias in others:
+            tracing.announce_reads(caches[alias], partial(self.trace.note, OTHER_CACHE, alias))
+        no_cache = DummyCache("", {})
+        caches["template_fragments"] = no_cache
+        alias = "template_fragments" if "template_fragments" in caches.settings else "default"
+        if alias in others:
+            tracing.announce_reads(no_cache, partial(self.trace.note, OTHER_CACHE, alias))
 
     async def outcome_of(self, visit: Visit) -> Outcome:
         """That of a miss."""
         self.trace.follow(private.lazy_nonce(visit.request), Input("nonce"))
         with self._stage("shared") as queries, capturing(Capture("build")) as capture:
+            capture.is_tracked = visit.options.tracked
             render = await render_page(visit, capture)
         variant = VariantKey(visit.page_key)
         if self.page is not None:  # as for warming, the innermost cache counts

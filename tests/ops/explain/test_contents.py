@@ -1,12 +1,12 @@
 """A page's holes, fragments, tags and tables."""
 
 from django.contrib.auth.models import Group, User
-from django.core.cache import cache
+from django.core.cache import cache, caches
 from django.http import HttpResponse
 from django.shortcuts import render
 
 from django_stampede import add_tags, on_each_visit
-from tests.support.explaining import causes, explain, page_view
+from tests.support.explaining import causes, explain, line_of, page_view
 
 calls = []
 
@@ -89,3 +89,19 @@ def test_a_page_has_the_tags_that_its_fragment_adds(site, templates):
     site.cached(lambda request: render(request, "page.html", {"tag": lambda: add_tags("menu")}))
     templates(page="{% cache_flexible 60 60 menu %}{{ tag }}{% endcache_flexible %}")
     assert explain()["tags"] == {"menu": 1}
+
+
+def test_a_cache_with_another_backend_and_a_counter_are_named(site, settings):
+    def view(request):
+        cache.get("ours")
+        cache.incr("visits", ignore_key_check=True)
+        return HttpResponse(caches["other"].get_or_set("k", "theirs"))
+
+    other = {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}
+    settings.CACHES = {**settings.CACHES, "other": other}
+    site.cached(view)
+    assert causes(explain(), "stops", "note") == {
+        ("other-cache", "other"): [line_of(view, "get_or_set")],
+        ("write", "the cache key 'visits'"): [line_of(view, "incr")],
+    }
+    assert "get" not in vars(caches["other"])
