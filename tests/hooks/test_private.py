@@ -29,7 +29,7 @@ from django.middleware.csrf import get_token
 from django.template import RequestContext, Template
 from django.utils import timezone, translation
 from django.utils.deprecation import MiddlewareMixin
-from django.utils.functional import SimpleLazyObject
+from django.utils.functional import SimpleLazyObject, lazy
 from django.utils.module_loading import import_string
 from django.views.decorators.cache import cache_page
 from django.views.decorators.clickjacking import xframe_options_exempt
@@ -100,6 +100,33 @@ def test_asgirefs_variables():
     local = Local()
     names = [variable.name for variable in contextvars.Context().run(asyncio.run, request())]
     assert names and all(name.startswith(private.ASGIREF_VARIABLES) for name in names)
+
+
+def test_what_an_asgiref_local_holds():
+    local, per_thread = Local(), Local(thread_critical=True)
+    assert private.attributes_of_local(local) == {}
+    local.tenant = per_thread.tenant = "acme"
+    assert private.attributes_of_local(local) == {"tenant": "acme"}
+    assert private.thread_local_in(local) is None
+    assert private.thread_local_in(per_thread).tenant == "acme"
+
+
+def test_a_module_that_is_being_imported(tmp_path, monkeypatch):
+    (tmp_path / "half_imported.py").write_text(
+        "import sys\n"
+        "from django_stampede.hooks import private\n"
+        "was = private.is_being_imported(sys.modules[__name__])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("half_imported")
+    assert module.was and not private.is_being_imported(module)
+
+
+def test_what_a_lazy_object_was_given():
+    assert private.given_to_lazy(lazy_object := SimpleLazyObject(int)) is int
+    assert private.evaluate_lazy(lazy_object) == 0
+    assert "'acme'" in repr(private.given_to_lazy(lazy(str, str)("acme")))
+    assert "'acme'" in repr(private.given_to_lazy(lazy(str, str)(object="acme")))
 
 
 def test_short_lived_loops():
@@ -182,8 +209,8 @@ def test_the_lazy_user(rf):
 
 
 def test_an_evaluated_lazy_object():
-    lazy = SimpleLazyObject(lambda: 7)
-    assert lazy == 7 and type(private.unwrap_lazy(lazy)) is int
+    seven = SimpleLazyObject(lambda: 7)
+    assert seven == 7 and type(private.unwrap_lazy(seven)) is int
 
 
 def test_the_current_frame():
