@@ -20,7 +20,7 @@ from django_stampede.fragments.effects import (
     used_export,
     variables_in,
 )
-from django_stampede.fragments.processors import note_reads_of_processors
+from django_stampede.fragments.processors import note_reads_of_processors, remember_what_they_gave
 from django_stampede.holes import giving_up
 from django_stampede.holes.collector import (
     HoleCollector,
@@ -35,6 +35,8 @@ from django_stampede.holes.tokens import Tokens
 from django_stampede.hooks import private
 from django_stampede.hooks.context import watching_processor_output
 from django_stampede.hooks.objects import unwatched
+from django_stampede.hooks.request import watched_drf_request
+from django_stampede.keying import dotted_name
 from django_stampede.visitor import secrets
 from django_stampede.visitor.reasons import REASONS, Finding
 from django_stampede.visitor.watch import watch_of
@@ -56,6 +58,8 @@ class TemplateBody:
         self._assigned: Mapping[str, object] = {}  # the variables that its own render set
         self.request: HttpRequest | None = private.unwrap_drf_request(request)
         self.line = node.line
+        if self.request:
+            remember_what_they_gave(context, self.request)
 
     def render_in_place(self) -> str:
         effects = render_noting_effects(self._node.nodelist, self._context, {})
@@ -180,6 +184,8 @@ def stand_ins_for(variables: Mapping[str, Any], request: HttpRequest | None) -> 
             found[name] = by_id[id(value)]
         elif type(value) is PermWrapper and id(value.user) in by_id:
             found[name] = PermWrapper(by_id[id(value.user)])
+        elif name == "request" and dotted_name(type(value)) == "rest_framework.request.Request":
+            found[name] = watched_drf_request(value)
     return found
 
 

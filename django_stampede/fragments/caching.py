@@ -10,7 +10,9 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
+from django.conf import settings
 from django.http import HttpRequest
+from django.urls import get_script_prefix
 
 from django_stampede import hooks
 from django_stampede.conf import from_text
@@ -144,6 +146,8 @@ async def serve_fragment(
     if tracer:
         return await _explain(handle, name, options, make_body(), tracer)
     own_name = f"{options.tags[0]}.{locale[0]}.{locale[1]}{site_settings().key_suffix}"
+    if request is not None:
+        own_name += _routing_of(request)
     own_key = handle.make_key(own_name, None, None)
     found = await lookup(reader, own_key, name, options)
     # Nearly always it is plain text that read nothing of the visitor.
@@ -173,6 +177,24 @@ async def serve_fragment(
             break
     _count(handle, "bypass", name)
     return body.render_in_place()
+
+
+def _routing_of(request: HttpRequest) -> str:
+    """What `{% url %}` depends on besides its arguments. Empty for nearly every request."""
+    attributes = object.__getattribute__(request, "__dict__")  # past the watch
+    if not isinstance(request, HttpRequest):
+        attributes = vars(private.unwrap_drf_request(request))
+    match = attributes.get("resolver_match")
+    app = attributes.get("current_app")
+    if not app and match and match.namespaces != match.app_names:
+        app = match.namespace  # one of several instances of an app
+    urlconf = attributes.get("urlconf")
+    if urlconf and urlconf == settings.ROOT_URLCONF:
+        urlconf = None
+    is_mounted = attributes.get("path") != attributes.get("path_info")
+    if not (app or urlconf or is_mounted):
+        return ""
+    return "." + digest(repr((app, urlconf, get_script_prefix())))
 
 
 async def _serve_from(handle: Handle, loader: "_FragmentLoader", found: Found) -> str | Entry:
@@ -305,12 +327,12 @@ class _FragmentLoader(Loader):
         assert capture
         request = self.body.request
         if request is None:
-            return await self._judge(self.body.render_shared(capture), {}, (), ())
+            return await self._judge(self.body.render_shared(capture), capture, {}, (), ())
         with watch_of(request).watching(capture, varies_on_url=True) as reads:
             output = self.body.render_shared(capture)
         inputs = reads.inputs
         keyed = self._keyed_inputs(request) if inputs else ()
-        return await self._judge(output, inputs, keyed, reads.watched_variables)
+        return await self._judge(output, capture, inputs, keyed, reads.watched_variables)
 
     def _keyed_inputs(self, request: HttpRequest) -> set[Input]:
         """Those that the vary values read. A key that names the user is kept for each user."""
@@ -328,6 +350,7 @@ class _FragmentLoader(Loader):
     async def _judge(
         self,
         output: SharedOutput,
+        capture: Capture,
         inputs: Inputs,
         keyed: Collection[Input],
         watched: Collection[str],
@@ -338,6 +361,7 @@ class _FragmentLoader(Loader):
             dependence_of(inputs, keyed),
             keeps_csrf_token=output.keeps_csrf_token,
             keeps_nonce=output.keeps_nonce,
+            writes=capture.writes.copy(),
             has_hole_in_place=output.has_hole_in_place,
             passed_out=output.passed_out,
             unfillable=output.unfillable,

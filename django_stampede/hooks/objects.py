@@ -34,9 +34,14 @@ def unwatched() -> Iterator[None]:
         is_unwatched.reset(token)
 
 
+class _Listeners(list[OnUse]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return list, ()  # a deep copy or a pickle of the object is not watched
+
+
 def _watch(target: object, subclass_of: Callable[[type], type], on_use: OnUse) -> Undo:
     # There can be several listeners, since a copy of a request shares its user and its session.
-    listeners: list[OnUse] = vars(target).setdefault(_LISTENERS, [])
+    listeners: list[OnUse] = vars(target).setdefault(_LISTENERS, _Listeners())
     listeners.append(on_use)
     if _LISTENERS not in vars(type(target)):
         _set_class(target, subclass_of(type(target)))
@@ -60,6 +65,13 @@ def _subclass(base: type, members: dict[str, object]) -> type:
     # A session's signature is salted with its class's name, so the names must not change.
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, _LISTENERS: ()}
     return type(base.__name__, (base,), members | names)
+
+
+def _reduce_as_plain(target: object, protocol: int) -> object:
+    """For `__reduce_ex__`, so that a copy or a pickle is of the object's own class."""
+    base: Any = type(target).__base__
+    make, arguments, *rest = base.__reduce_ex__(target, protocol)
+    return make, tuple(base if each is type(target) else each for each in arguments), *rest
 
 
 def watch_lazy(lazy: object, on_use: OnUse) -> Undo:
@@ -94,7 +106,7 @@ def _watched_session(base: Any) -> type:
         value = base.__getattribute__(session, name)
         if name == "__class__":
             return base
-        if name not in _SAYS_NOTHING and not name.startswith("__"):
+        if name == "__reduce_ex__" or not (name in _SAYS_NOTHING or name.startswith("__")):
             _announce(session, "session")
         return value
 
@@ -129,6 +141,7 @@ def _watched_session(base: Any) -> type:
         return ask_async
 
     members: dict[str, object] = {"__getattribute__": get_attribute, "__setattr__": set_attribute}
+    members["__reduce_ex__"] = _reduce_as_plain
     members |= {method: by_key(method) for method in _BY_KEY}
     members |= {method: by_key_async(method) for method in _BY_KEY_ASYNC}
     return _subclass(base, members)
@@ -177,6 +190,7 @@ def _watched_query(base: Any) -> type:
         return base if name == "__class__" else base.__getattribute__(query, name)
 
     members: dict[str, object] = {"__getattribute__": get_attribute}
+    members["__reduce_ex__"] = _reduce_as_plain
     members |= {method: announcing(method, by_name=True) for method in _QUERY_BY_NAME}
     members |= {method: announcing(method, by_name=False) for method in _QUERY_AS_A_WHOLE}
     return _subclass(base, members)

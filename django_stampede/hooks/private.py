@@ -107,6 +107,7 @@ RESPONSE_ATTRIBUTES = (
 )  # fmt: skip
 # What Django keeps on a request about its body.
 REQUEST_ATTRIBUTES = ("_stream", "_read_started", "_body", "_post", "_files", "_post_parse_error")
+HOST_MEMO = "_current_scheme_host"
 # Memos of the user, messages and the nonce, which have rules of their own.
 USER_MEMOS = ("_cached_user", "_acached_user")
 COVERED_ATTRIBUTES = (*USER_MEMOS, "_messages", "_csp_nonce")
@@ -168,7 +169,12 @@ def message_storage(request: HttpRequest) -> Any:
 
 
 def has_queued_messages(storage: object) -> bool:
-    return bool(getattr(storage, "_queued_messages", None))
+    """Also once they have been shown, which empties the queue."""
+    return bool(queued_messages(storage) or getattr(storage, "added_new", False))
+
+
+def queued_messages(storage: object) -> list[object]:
+    return getattr(storage, "_queued_messages", [])
 
 
 def is_unevaluated(lazy: Any) -> bool:

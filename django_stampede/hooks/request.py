@@ -13,6 +13,7 @@ from typing import Any
 from django.contrib.sessions.backends.base import SessionBase
 from django.http import HttpRequest, QueryDict
 from django.http.request import HttpHeaders
+from django.utils import functional
 from django.utils.functional import SimpleLazyObject
 
 from django_stampede.hooks import objects, private
@@ -28,13 +29,15 @@ STOCK_ATTRIBUTES = frozenset(
     | {*private.REQUEST_ATTRIBUTES}
 )
 # Django works these out from the headers once, and keeps them.
-HEADER_MEMOS = ("headers", "accepted_types", "accepted_types_by_precedence")
+HEADER_MEMOS = ("headers", "accepted_types", "accepted_types_by_precedence", private.HOST_MEMO)
 # How our own attributes start, and Python's.
 OWN_PREFIXES = ("_stampede_", "stampede_", "__")
 
 _WATCHED = "_stampede_watched_request"
 _WAYS_TO_THE_USER = frozenset({"auser", *private.USER_MEMOS})
 _OF_THE_URL = frozenset({"GET", "path", "path_info", "resolver_match"})
+_OF_THE_BODY = frozenset({"POST", "FILES", "body", "content_type", "content_params"})
+_MEMO_TYPES = (cached_property, functional.cached_property)
 _OnKey = Callable[[str], object]
 
 
@@ -141,13 +144,43 @@ def _announce_all(attributes: dict[str, Any]) -> None:
                 )
 
 
+def _is_code(base: type, name: str) -> bool:
+    """Whether this member of a request's class reads its inputs anew on each use.
+
+    A plain value there is only a default, which middleware may override. A site's cached property
+    may have been worked out before the watch began.
+    """
+    member = getattr_static(base, name)
+    if isinstance(member, _MEMO_TYPES):
+        return name in HEADER_MEMOS
+    return name[0] == "_" or hasattr(member, "__get__")
+
+
+def watched_drf_request(wrapper: Any) -> object:
+    """A twin of Django REST framework's request, which keeps the user and the body for itself."""
+    twin: Any = object.__new__(_watched_drf_class(wrapper.__class__))
+    twin.__dict__ = vars(wrapper)
+    return twin
+
+
+@cache
+def _watched_drf_class(base: Any) -> type:
+    def get_attribute(wrapper: object, name: str) -> object:
+        if name in ("user", "auth", "data", "POST", "FILES"):
+            watched = vars(private.unwrap_drf_request(wrapper)).get(_WATCHED)
+            if watched:
+                watched.announce("user" if name in ("user", "auth") else "body", "")
+        return base.__getattribute__(wrapper, name)
+
+    return type(base.__name__, (base,), {"__getattribute__": get_attribute})
+
+
 @cache
 def _watched_class(base: type) -> type:
     if hasattr(base, _WATCHED):
         return base
-    # A plain value on the class is only a default, which middleware may override.
-    methods = (n for n in dir(base) if n[0] == "_" or hasattr(getattr_static(base, n), "__get__"))
-    not_inputs = STOCK_ATTRIBUTES.union(methods) - {"user", "session", *_OF_THE_URL, "__dict__"}
+    announced = {"user", "session", "method", "__dict__", *_OF_THE_URL, *_OF_THE_BODY}
+    not_inputs = STOCK_ATTRIBUTES.union(n for n in dir(base) if _is_code(base, n)) - announced
     get = object.__getattribute__
 
     def get_attribute(request: HttpRequest, name: str) -> object:
@@ -162,6 +195,9 @@ def _watched_class(base: type) -> type:
             return watched.watched_form(name, get(request, name))
         if name in _OF_THE_URL:
             return watched.part_of_url(name, get(request, name))
+        if name == "method" or name in _OF_THE_BODY:
+            watched.announce("method" if name == "method" else "body", "")
+            return get(request, name)
         watched.announce("attribute", name)
         value = get(request, name)
         if name in _WAYS_TO_THE_USER:

@@ -12,8 +12,8 @@ import sys
 from collections.abc import Collection
 from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import cache
-from types import BuiltinFunctionType, CodeType, ModuleType
+from functools import cache, partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from django_stampede.hooks import events, private
@@ -99,14 +99,17 @@ def _watched_storage(base: Any, name: str) -> type:
 # A context variable is of a C type that has no subclasses.
 
 _context_names: dict[ContextVar[Any], str] = {}  # bounded by the index
-# These call whatever they are given, which may be a variable's `get` next time.
-_CALLS_ANYTHING = frozenset({"SimpleLazyObject._setup", "Variable._resolve_lookup"})
 
 
 def _is_called_by_plumbing() -> bool:
     """asgiref gets every variable each time that it moves a call to another thread."""
     caller: str = private.current_frame(2).f_globals.get("__name__", "")
     return caller.startswith(("asgiref.", "django_stampede."))
+
+
+def _is_called_by_name(code: CodeType, called: Any) -> bool:
+    is_named = type(called) in (BuiltinFunctionType, FunctionType, MethodType, type)
+    return is_named and getattr(called, "__name__", "") in code.co_names
 
 
 @cache
@@ -118,6 +121,9 @@ def _start_monitoring() -> bool:
         return False
 
     def on_call(code: CodeType, offset: int, called: object, first_argument: object) -> object:
+        if type(called) is partial:
+            first_argument = called.args[0] if called.args else monitoring.MISSING
+            called = called.func
         is_builtin = type(called) is BuiltinFunctionType
         owner = called.__self__ if is_builtin else None  # type: ignore[attr-defined]
         variable = first_argument if called is _GET else owner
@@ -127,8 +133,8 @@ def _start_monitoring() -> bool:
             if variable in _context_names:
                 _announce(_context_names[variable])
             return None
-        if code.co_qualname in _CALLS_ANYTHING and type(owner) is not ModuleType:
-            return None
+        if first_argument is monitoring.MISSING and not _is_called_by_name(code, called):
+            return None  # as in `getter()`, which may be a variable's `get` next time
         return monitoring.DISABLE
 
     monitoring.use_tool_id(free[0], "django-stampede")

@@ -62,7 +62,9 @@ index = _Index()
 def _add(name: str, found: object) -> None:
     """The first name stays. A module comes before those that import from it."""
     kind = type(found)
-    if kind is BuiltinMethodType:
+    if type(found) is partial:
+        _add(name, found.func)
+    elif kind is BuiltinMethodType:
         variable: Any = found.__self__  # type: ignore[attr-defined]
         if found.__name__ == "get":  # type: ignore[attr-defined]
             index.with_bound_get |= {variable}
@@ -87,6 +89,8 @@ def _with(known: dict[int, Any], name: str, local: object) -> dict[int, Any]:
 
 def _is_variable(value: object) -> bool:
     kind = type(value)  # isinstance() would evaluate a lazy object
+    if kind is partial:
+        return _is_variable(value.func)  # type: ignore[attr-defined]
     if kind is BuiltinMethodType:
         return type(value.__self__) is ContextVar  # type: ignore[attr-defined]
     return kind is ContextVar or issubclass(kind, (threading.local, Local))

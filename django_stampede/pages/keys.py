@@ -83,9 +83,9 @@ def keyed_query(params: QueryDict) -> tuple[str, bool]:
 
 def address_of(request: HttpRequest) -> tuple[Address, bool]:
     """A request's address, and whether it has ignored parameters."""
-    query, has_ignored = (
-        keyed_query(request.GET) if request.META.get("QUERY_STRING") else ("", False)
-    )
+    # Middleware may have added parameters.
+    has_query = request.META.get("QUERY_STRING") or vars(request).get("GET")
+    query, has_ignored = keyed_query(request.GET) if has_query else ("", False)
     scheme = request.scheme or "http"
     host = normal_host(scheme, request.get_host())
     return Address(scheme, host, public_path(request), query), has_ignored

@@ -145,6 +145,8 @@ async def prepare(
             extra["arguments"] = spell([view.args, dict(view.kwargs)])
         except Unkeyable:
             return "arguments"
+    if not request.path.endswith(request.path_info):  # middleware has chosen another view
+        extra["path_info"] = request.path_info
     urlconf = vars(request).get("urlconf")
     if urlconf and urlconf != settings.ROOT_URLCONF:
         extra["urlconf"] = urlconf if isinstance(urlconf, str) else repr(urlconf)

@@ -1,12 +1,14 @@
 """The values of a request's attributes, and of what counts as one, in a form to compare."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from django.contrib.sessions.backends.base import SessionBase
+from django.core.exceptions import TooManyFieldsSent
 from django.db.models import Model
 from django.http import HttpRequest
 from django.utils.functional import LazyObject, Promise, SimpleLazyObject
@@ -17,8 +19,10 @@ from django_stampede.hooks.variables import UNNAMED
 from django_stampede.keying import Unkeyable, dotted_name, spell
 from django_stampede.visitor.inputs import (
     ABSENT,
+    BODY,
     HOST,
     LAZY,
+    METHOD,
     PARAMETER,
     PATH,
     QUERY,
@@ -61,9 +65,20 @@ def _describe_url(request: HttpRequest, name: str) -> AttributeValue:
         # The server's own name differs between hosts, and counts only where the client sent none.
         server = None if host[0] else [request.META.get(f"SERVER_{n}") for n in ("NAME", "PORT")]
         return AttributeValue("data", repr((request.scheme, host, server)))
+    if name == METHOD:
+        return AttributeValue("data", request.method or "")
+    if name == BODY:
+        is_empty = request.META.get("CONTENT_LENGTH") in (None, "", "0")
+        return (
+            ABSENT if is_empty and request.method in ("GET", "HEAD") else AttributeValue("object")
+        )
+    try:
+        parameters = dict(dict.items(request.GET))  # middleware may have changed them
+    except TooManyFieldsSent:
+        return AttributeValue("object")
     if name == QUERY:
-        return AttributeValue("data", request.META.get("QUERY_STRING", ""))
-    values = request.GET.getlist(name.removeprefix(PARAMETER))
+        return AttributeValue("data", repr((request.META.get("QUERY_STRING", ""), parameters)))
+    values = parameters.get(name.removeprefix(PARAMETER))
     return AttributeValue("data", repr(values)) if values else ABSENT
 
 
@@ -77,9 +92,23 @@ def describe_value(request: HttpRequest, value: object) -> AttributeValue:
             return AttributeValue("object", dotted_name(type(value)))
     value = private.unwrap_lazy(value)
     try:
-        return AttributeValue("model" if isinstance(value, Model) else "data", spell(value))
+        if isinstance(value, Model):
+            return AttributeValue("model", spell(value) + added_to(value))
+        return AttributeValue("data", spell(value))
     except Exception:  # Unkeyable, but also a cycle, or a lazy part that raises
         return AttributeValue("object", dotted_name(type(value)))
+
+
+def added_to(row: object) -> str:
+    """The plain data that middleware has put on a row or a user, beside its fields and memos."""
+    kind = type(row)
+    added = []
+    for name, value in list(getattr(row, "__dict__", {}).items()):
+        is_own = name[0] == "_" or hasattr(getattr(kind, name, None), "__get__")
+        if not (is_own or value is None or private.is_unevaluated(value)):
+            with suppress(Unkeyable):
+                added.append(f" {name}={spell(value)}")
+    return "".join(sorted(added))
 
 
 def _is_watched_anyway(request: HttpRequest, value: object) -> bool:

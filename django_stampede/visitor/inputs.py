@@ -14,7 +14,8 @@ class Input(NamedTuple):
     """One thing that a build asked for, whether the request had it or not."""
 
     # "user", "session" or "messages"; or with a name "session-key" (one that the session lacks),
-    # "cookie", "header" (any key of META), "attribute" or "scope".
+    # "cookie", "header" (any key of META), "attribute", "scope" or "variable" (one that a fragment
+    # looked for, and no context processor gave).
     kind: str
     name: str = ""
 
@@ -55,8 +56,12 @@ PATH = "url.path"
 HOST = "url.host"
 QUERY = "url.query"
 PARAMETER = "url.query."
+METHOD = "url.method"
+BODY = "url.body"
 # What a class-based view had put on itself before it came to a decorated method.
 VIEW_STATE = "_view_state"
+# On a request: the names that the context processors gave to its last template with a fragment.
+PROCESSORS_GAVE = "_stampede_processors_gave"
 # The keys of an ASGI scope that are the same for every visitor of a URL.
 PLAIN_SCOPE_KEYS = (
     "type", "asgi", "http_version", "scheme", "path", "raw_path", "root_path", "server",

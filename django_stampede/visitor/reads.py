@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from django.conf import settings
 from django.http import HttpRequest
 
 from django_stampede.conf.pages import site_settings
@@ -11,7 +12,9 @@ from django_stampede.hooks.request import EVERY, HEADER_MEMOS, OWN_PREFIXES, STO
 from django_stampede.hooks.stack import calling_line, objects_being_memoized
 from django_stampede.visitor.attributes import describe, is_variable
 from django_stampede.visitor.inputs import (
+    BODY,
     HOST,
+    METHOD,
     PARAMETER,
     PATH,
     PLAIN_SCOPE_KEYS,
@@ -35,11 +38,15 @@ _SHARED_SCOPE_KEYS = frozenset({*PLAIN_SCOPE_KEYS, "method", "query_string"})
 # The keys of META and of the scope that hold a part of the URL.
 _AS_URL = {
     **dict.fromkeys(("HTTP_HOST", "SERVER_NAME", "SERVER_PORT", "wsgi.url_scheme"), (HOST,)),
+    **dict.fromkeys(("HTTP_X_FORWARDED_HOST", "HTTP_X_FORWARDED_PORT"), (HOST,)),
     **dict.fromkeys(("scheme", "server"), (HOST,)),
+    **dict.fromkeys(("REQUEST_METHOD", "method"), (METHOD,)),
+    **dict.fromkeys(("CONTENT_TYPE", "CONTENT_LENGTH", "wsgi.input"), (BODY,)),
     **dict.fromkeys(("PATH_INFO", "path", "raw_path"), (PATH,)),
     **dict.fromkeys(("QUERY_STRING", "query_string"), (QUERY,)),
     **dict.fromkeys(("RAW_URI", "REQUEST_URI"), (PATH, QUERY)),
 }
+_URL_PARTS = {"path": PATH, "method": METHOD, "body": BODY}
 # For a build whose key has the URL: it read the query as a whole, with any ignored parameters.
 WHOLE_QUERY = Input("scope", "query_string")
 
@@ -85,8 +92,8 @@ class Reads:
             if self._logged and not self._locate():
                 self._memos.add(name)
             return
-        if kind == "path":
-            kind, name = "attribute", PATH
+        if kind in _URL_PARTS:
+            kind, name = "attribute", _URL_PARTS[kind]
         elif kind == "query":
             kind, name = "attribute", PARAMETER + name if name else QUERY
         if kind == "attribute" and name.startswith(URL) and not self._counts_in_url(name):
@@ -102,6 +109,8 @@ class Reads:
         if kind in ("header", "scope"):
             for part in _AS_URL.get(name, ()):
                 self.note("attribute", part)
+            if self._varies_on_url and name in (settings.SECURE_PROXY_SSL_HEADER or ())[:1]:
+                self.note("attribute", HOST)
         if kind == "scope" and name in _SCOPE_AS_META:
             self.note("header", _SCOPE_AS_META[name])
         elif kind == "scope" and name not in _SHARED_SCOPE_KEYS:

@@ -17,11 +17,16 @@ from django_stampede.visitor.attributes import is_variable
 from django_stampede.visitor.audience import ATTRIBUTE, Dependence
 from django_stampede.visitor.identity import MESSAGES_COOKIE
 from django_stampede.visitor.inputs import (
+    BODY,
+    HOST,
     LAZY,
     MESSAGE_ADDED,
     MESSAGES,
+    METHOD,
     PARAMETER,
+    PATH,
     PERSONAL_PART,
+    QUERY,
     SESSION,
     SESSION_CHANGE,
     USER,
@@ -127,9 +132,19 @@ class Finding(NamedTuple):
         return text.replace("{name!r}", repr(self.shown_name)).replace("{name}", self.shown_name)
 
 
+_IN_WORDS = {
+    VIEW_STATE: "what its view's setup() or dispatch() put on the view",
+    HOST: "the host",
+    PATH: "the path",
+    QUERY: "the query",
+    METHOD: "the request's method",
+    BODY: "the request's body",
+}
+
+
 def _in_words(attribute: str) -> str:
-    if attribute == VIEW_STATE:
-        return "what its view's setup() or dispatch() put on the view"
+    if attribute in _IN_WORDS:
+        return _IN_WORDS[attribute]
     if attribute.startswith(PARAMETER):
         return f"the parameter {attribute.removeprefix(PARAMETER)!r}"
     if is_variable(attribute):

@@ -18,12 +18,13 @@ from django_stampede.hooks import private
 from django_stampede.hooks.objects import unwatched
 from django_stampede.hooks.request import EVERY
 from django_stampede.keying import Unkeyable, digest, spell
-from django_stampede.visitor.attributes import describe_now
+from django_stampede.visitor.attributes import added_to, describe_now
 from django_stampede.visitor.audience import can_differ
 from django_stampede.visitor.identity import has_pending_messages, has_session, has_session_key
 from django_stampede.visitor.inputs import (
     MESSAGE_ADDED,
     PERSONAL_PART,
+    PROCESSORS_GAVE,
     SESSION_CHANGE,
     Input,
     Inputs,
@@ -92,6 +93,8 @@ def _value_of(request: HttpRequest, each: Input, read: Inputs | None) -> object:
         return sorted(request.headers.items()) if name == EVERY else header_value(request, name)
     if kind == "cookie":
         return _all_cookies(request) if name == EVERY else request.COOKIES.get(name)
+    if kind == "variable":
+        return name in vars(request).get(PROCESSORS_GAVE, ())
     if kind == "session-key":
         return has_session_key(request, [name]) and _unlike_any_other()
     if kind == "messages":
@@ -107,7 +110,8 @@ def _all_cookies(request: HttpRequest) -> object:
 def _user_of(request: HttpRequest) -> object:
     user = getattr(request, "user", None)
     if user is None or not user.is_authenticated:
-        return _session_of(request)
+        added = added_to(private.unwrap_lazy(user))
+        return (added, _session_of(request)) if added else _session_of(request)
     try:
         return spell(private.unwrap_lazy(user))
     except Unkeyable:

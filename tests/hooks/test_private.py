@@ -196,7 +196,9 @@ def test_messages(rf):
     MessageMiddleware(view).process_request(request)
     assert not private.has_queued_messages(storage := private.message_storage(request))
     messages.info(request, "Saved")
-    assert private.has_queued_messages(storage)
+    assert private.has_queued_messages(storage) and private.queued_messages(storage)
+    request.build_absolute_uri()
+    assert private.HOST_MEMO in vars(request)
 
 
 def test_the_lazy_user(rf):
