@@ -1,10 +1,13 @@
 """System checks for the CACHES, STAMPEDE_PAGES and MIDDLEWARE settings."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import dropwhile
 from typing import Any
+from urllib.parse import urlsplit
 
 from django.conf import settings
+from django.contrib.sessions.backends.cache import SessionStore as CacheSessions
 from django.core.cache.backends.dummy import DummyCache
 from django.core.checks import CheckMessage, Error, Warning
 from django.core.exceptions import ImproperlyConfigured
@@ -104,7 +107,7 @@ def check_pages(**kwargs: Any) -> list[CheckMessage]:
         site = conf.load(SiteSettings, getattr(settings, "STAMPEDE_PAGES", {}), "STAMPEDE_PAGES")
     except conf.InvalidSettings as error:
         return [Error(problem, id="stampede.E006") for problem in error.problems]
-    return [*_check_stack(), *_check_page_cache(site.cache)]
+    return [*_check_stack(), *_check_page_cache(site.cache), *_check_sessions(site.cache)]
 
 
 def refuse_unsafe_stack() -> None:
@@ -145,6 +148,33 @@ def _check_stack() -> Iterator[CheckMessage]:
             hint="Remove UpdateCacheMiddleware and FetchFromCacheMiddleware.",
             id="stampede.E010",
         )
+
+
+def _check_sessions(alias: str) -> Iterator[CheckMessage]:
+    is_only_cached = is_subclass(f"{settings.SESSION_ENGINE}.SessionStore", CacheSessions)
+    if not (is_only_cached and _from_our_middleware_on()):
+        return
+    if _servers_of(alias) & _servers_of(settings.SESSION_CACHE_ALIAS):
+        yield Warning(
+            "Sessions are kept only in the Redis that also holds pages. If pages fill it, visitors "
+            "are logged out, or cannot log in.",
+            hint='Set SESSION_ENGINE to "django.contrib.sessions.backends.cached_db", or give '
+            "sessions a Redis of their own.",
+            id="stampede.W004",
+        )
+
+
+def _servers_of(alias: str) -> set[object]:
+    """The addresses in a cache's LOCATION. A server's databases all share its memory."""
+    location = settings.CACHES.get(alias, {}).get("LOCATION", "")
+    urls = location.replace(";", ",").split(",") if isinstance(location, str) else location
+    servers: set[object] = set()
+    for url in urls:
+        with suppress(ValueError):  # the backend has the better error for a malformed one
+            parts = urlsplit(str(url).strip())
+            if parts.scheme:
+                servers.add((parts.hostname, parts.port or 6379) if parts.hostname else parts.path)
+    return servers
 
 
 def _check_page_cache(alias: str) -> Iterator[CheckMessage]:

@@ -20,6 +20,7 @@ from django_stampede.core.options import UNSET, JitterArg, TrackArg, Unset, pars
 from django_stampede.core.tags import Tags, parse_tags
 from django_stampede.hooks import private
 from django_stampede.keying import Unkeyable, dotted_name, spell
+from django_stampede.pages import unstored
 from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.flags import DECORATED, EXEMPT, HANDLED, WATCHED
 from django_stampede.pages.outcome import bypass
@@ -97,6 +98,7 @@ def cache_flexible(
             try:
                 call = ViewCall(partial(_rendered, request, render, is_async), args, kwargs)
                 refusal = "authenticator" if unknown else None
+                refusal = refusal or unstored.reason_to_skip(request, policy.view)
                 return await serve(request, policy, call, is_async=is_async, refusal=refusal)
             finally:
                 # After a hang-up its render may still be running, and is judged by these.

@@ -10,19 +10,23 @@ from django.http import HttpRequest
 from django_stampede import hooks
 from django_stampede.checks import refuse_unsafe_stack
 from django_stampede.conf.pages import site_settings
+from django_stampede.pages import unstored
 from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.counting import count_request
+from django_stampede.pages.filling import check_uncached
 from django_stampede.pages.flags import DECORATED, STATUS
 from django_stampede.pages.headers import CACHE_NAME, STATUS_HEADER, report_status
-from django_stampede.pages.outcome import bypass
+from django_stampede.pages.outcome import Outcome, bypass
 from django_stampede.pages.pausing import PAUSED, interrupt, pause, resume
 from django_stampede.pages.serve import serve
 from django_stampede.pages.visit import Args, Kwargs, ViewCall
 from django_stampede.runtime.executors import drive
 from django_stampede.runtime.shield import Shield
 from django_stampede.visitor.identity import authenticators_of, has_unknown_authenticator
+from django_stampede.visitor.watch import REPLAY
 
 _SHIELD = "_stampede_shield"
+_SKIPPED = "_stampede_skipped"
 _STEPS = "_stampede_steps"
 _policy = lru_cache(maxsize=1)(PagePolicy)
 
@@ -67,6 +71,12 @@ class FlexibleCacheMiddleware:
             refusal = "excluded"
         elif has_unknown_authenticator(authenticators_of(view)):
             refusal = "authenticator"
+        elif request.method in ("GET", "HEAD") and REPLAY not in vars(request):
+            is_never_cached = unstored.is_never_cached(view)
+            reason = "private" if is_never_cached else unstored.reason_to_skip(request, "")
+            if reason:  # a view that stores nothing takes the shortest way
+                setattr(request, _SKIPPED, bypass(reason))
+                return None
         # The steps pause where they need the view, and `_respond` resumes them with its response.
         call = ViewCall(pause, args, kwargs, vars(request).pop(_SHIELD, None))
         steps = serve(request, _policy(site.ttl), call, is_async=self._is_async, refusal=refusal)
@@ -94,7 +104,10 @@ class FlexibleCacheMiddleware:
                 response[STATUS_HEADER] = reported
         elif CACHE_NAME not in (reported or ""):
             # A decorated view that raised left no response to report on.
-            unreported = bypass("status" if hasattr(request, DECORATED) else "no-view")
+            skipped: Outcome | None = vars(request).pop(_SKIPPED, None)
+            if skipped:
+                check_uncached(response)
+            unreported = skipped or bypass("status" if hasattr(request, DECORATED) else "no-view")
             report_status(request, response, getattr(request, STATUS, unreported.cache_status()))
             count_request(request, unreported)
         return response

@@ -149,7 +149,7 @@ async def _now_or_later(
 async def inspect(handle: Handle, key: str) -> EntryInfo:
     """What the store knows about one key."""
     entry = await read_entry(handle, key)
-    expires_in, held_for, error = await handle.store.status(key, waiting=False)
+    expires_in, held_for, error, _ = await handle.store.status(key, waiting=False)
     tables_read = entry and entry.tables_read
     tracker = handle.runtime.tracker
     tables = tuple(sorted(tables_read.tables)) if tables_read else ()

@@ -94,6 +94,7 @@ class SiteSettings:
     vary_headers: tuple[str, ...] = parsing.option((), _headers)
     ignore_headers: frozenset[str] = parsing.option(frozenset(), _headers_or_keys)
     shared_attributes: frozenset[str] = parsing.option(frozenset(), _names)
+    max_variants: int = parsing.option(1000, parsing.count)
     release: str | None = parsing.option(None, _release)
     auto_holes: bool = parsing.option(True, parsing.flag)  # accepted, and without effect
 

@@ -43,6 +43,7 @@ class Flight:
         self.since = since  # when its oldest caller came. It waits for runs younger than that.
         self.needs_thread = needs_thread
         self.finished = Event()
+        self.is_followed = False
         self._lifespan = lifespan
         self._joinable = joinable
         self._result: FlightResult | None = None
@@ -114,6 +115,7 @@ class Flights:
                     flights.append(leading[key])
                     continue
                 following[key] = flight
+                flight.is_followed = True
                 # Race: a newcomer takes the lead before a caller who sat through the last run, and
                 # for whom an older run would do. So wake the leader, to claim for that caller too.
                 # Test: test_a_newcomer_who_leads_fetches_the_result_for_an_older_follower
@@ -129,6 +131,11 @@ class Flights:
             if not flights:
                 del self._by_key[key]
         flight.finish(result)
+
+    def is_followed(self, key: str) -> bool:
+        """Whether a second caller has joined one of the key's flights."""
+        with self._lock:
+            return any(flight.is_followed for flight in self._by_key.get(key, ()))
 
     def need_this_thread(self, key: str | None = None) -> bool:
         """Whether blocking this thread could stall a rebuild of the key, or of any key."""

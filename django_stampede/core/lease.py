@@ -119,7 +119,7 @@ class Lease:
         self._held: dict[str, _OldValue] = {}
         self._renewal: Renewal | None = None
         self._renewed_until = 0.0
-        self._is_wanted: Callable[[], bool] = lambda: False
+        self._is_wanted: Callable[[], bool] = _never
 
     @property
     def is_held(self) -> bool:
@@ -246,8 +246,8 @@ class Lease:
     def keep_renewing(self, is_wanted: Callable[[], bool]) -> None:
         """Renew it until it ends, or for MAX_REBUILD, so that a hung callback is replaced."""
         self._renewed_until = clock() + self._terms.grace
-        self._is_wanted = is_wanted
         if self._held:
+            self._is_wanted = is_wanted
             interval = self._terms.lease / RENEWALS_PER_PERIOD
             self._renewal = self.handle.runtime.renewer.keep(interval, _renew, self, self.abandon)
         if self.permit:
@@ -318,11 +318,18 @@ class Lease:
     def forget(self, *, permit_too: bool = False) -> list[str]:
         """Stop renewing it, without a word to the store. Returns the keys that were held."""
         self.handle.runtime.renewer.drop(self._renewal)
+        # Both lead back here. Such a cycle would keep the build's result until a full collection.
+        self._renewal = None
+        self._is_wanted = _never
         if permit_too and self.permit:
             self.permit.forget()
         keys = list(self._held)
         self._held = {}
         return keys
+
+
+def _never() -> bool:
+    return False
 
 
 def _renew(leases: Sequence[Lease]) -> list[bool]:

@@ -114,6 +114,7 @@ class Status(NamedTuple):
     expires_in: float | None  # None: there is no such key
     held_for: float
     error: str | None
+    is_awaited: bool = False  # another process waits for the lease
 
 
 class Probe(NamedTuple):

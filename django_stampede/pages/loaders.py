@@ -10,7 +10,7 @@ from typing import Any
 from django_stampede.core.capture import Capture, capturing, innermost_build, running_builds
 from django_stampede.core.loaders import Declined, Draft, Loader
 from django_stampede.core.options import Options
-from django_stampede.pages import rules
+from django_stampede.pages import admission, rules
 from django_stampede.pages.counting import view_of
 from django_stampede.pages.keys import has_token
 from django_stampede.pages.outcome import Outcome, bypass, rendered
@@ -18,7 +18,13 @@ from django_stampede.pages.pending import PendingResponse
 from django_stampede.pages.render import render_page
 from django_stampede.pages.replay import Replayed, environ_like, on_own_thread, send_replay
 from django_stampede.pages.rules import Judgement
-from django_stampede.pages.stored import HitForMissOutside, Record, from_stored
+from django_stampede.pages.stored import (
+    NEEDS_ANONYMOUS_RENDER,
+    HitForMissOutside,
+    Page,
+    Record,
+    from_stored,
+)
 from django_stampede.pages.variants import VariantKey, variant_of
 from django_stampede.pages.visit import Replay, ReplayTarget, Visit
 from django_stampede.runtime import scheduler
@@ -90,9 +96,17 @@ class RenderLoader(_PageLoader):
     """Renders the visitor's own request."""
 
     def __init__(
-        self, visit: Visit, variant: VariantKey, old: Record | None, options: Options
+        self,
+        visit: Visit,
+        variant: VariantKey,
+        old: Record | None,
+        options: Options,
+        *,
+        is_new: bool,
     ) -> None:
+        """`is_new`: no page is stored under its key, not even an outdated one."""
         super().__init__(visit, variant, old, options)
+        self._needs_admission = is_new and not visit.replay and admission.is_variant(visit, variant)
         self._visit = visit
         self._variant = variant
         self._is_trial = is_trial(visit, variant)
@@ -105,7 +119,13 @@ class RenderLoader(_PageLoader):
         capture = innermost_build()
         assert capture
         render = await render_page(self._visit, capture)
-        return PendingResponse(self._visit, render, self._variant, self._old, self._is_trial)
+        pending = PendingResponse(self._visit, render, self._variant, self._old, self._is_trial)
+        record = pending.judgement.record
+        if self._needs_admission and (isinstance(record, Page) or record == NEEDS_ANONYMOUS_RENDER):
+            objection = await admission.objection_to(self._visit, self._variant)
+            if objection:
+                pending.keep_out(objection)
+        return pending
 
     def drafts(self, outcome: PendingResponse, keys: Sequence[str]) -> Mapping[str, Draft]:
         result = outcome.render.result
@@ -137,15 +157,21 @@ class ReplayLoader(_PageLoader):
         self._limit = visit.handle.runtime.settings.max_rebuild if is_awaited else None
 
     async def run(self, executor: Executor, keys: Sequence[str], _: LeftRunning) -> Judgement:
-        target = self._target._replace(capture=innermost_build(), builds=running_builds())
+        builds = running_builds()
+        target = self._target._replace(capture=innermost_build(), builds=builds)
         send: Callable[[], Replayed[int]]
         send = partial(send_replay, self._environ, Replay(target), attrgetter("status_code"))
         if self._limit and not scheduler.interceptors:
             send = partial(on_own_thread, send, self._limit)
         status, outcome, _error = await executor.call(send)
+        builds.clear()  # or the replay's request would keep them, and their pages, alive
 
         key = keys[0]
         judgement: Judgement | None = outcome.pending.judgement if outcome else None
+        del (
+            outcome,
+            _error,
+        )  # an error below keeps this frame, which must not keep a response
         if judgement and not rules.needs_visitor(judgement.evidence):
             _failed_on_the_way.discard(key)
             if status >= 500:
@@ -161,6 +187,14 @@ class ReplayLoader(_PageLoader):
 
     def drafts(self, outcome: Judgement, keys: Sequence[str]) -> Mapping[str, Draft]:
         return {keys[0]: self._draft_of(outcome)}
+
+
+async def render_as_probe(visit: Visit) -> Outcome:
+    """Render and judge, to find out whether a view still stores nothing. See `unstored.py`."""
+    variant = VariantKey(visit.page_key)
+    with capturing(Capture("build")) as capture:
+        render = await render_page(visit, capture)
+    return rendered(PendingResponse(visit, render, variant, None, is_trial(visit, variant)))
 
 
 async def render_for_sender(visit: Visit, target: ReplayTarget) -> Outcome:

@@ -17,7 +17,7 @@ from django_stampede.core.refresh import refresh, wants_refresh
 from django_stampede.exceptions import RebuildFailed, WaitTimeout
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.stored import CannotFill
-from django_stampede.pages import variants
+from django_stampede.pages import admission, unstored, variants
 from django_stampede.pages.filling import filling_for
 from django_stampede.pages.headers import directive_against_stale, own_lifetime
 from django_stampede.pages.loaders import (
@@ -27,6 +27,7 @@ from django_stampede.pages.loaders import (
     is_trial,
     marker_applies_to,
     may_replay,
+    render_as_probe,
 )
 from django_stampede.pages.outcome import Outcome, bypass, rendered
 from django_stampede.pages.pending import PendingResponse, wait_until_left
@@ -54,6 +55,8 @@ _WROTE_ONCE = HitForMiss("write", provisional=True)
 
 
 async def outcome_of(visit: Visit) -> Outcome:
+    if unstored.is_probe(visit):
+        return await render_as_probe(visit)
     variant = variants.expected_key(visit.request, visit.page_key)
     for _ in range(MAX_KEYS_TRIED):
         result = await _look_up(visit, variant)
@@ -96,6 +99,8 @@ async def _found_page(
         return await _miss(visit, variant, found.entry)
     if visit.replay and (is_stale or visit.options.force):
         return await _miss(visit, variant, found.entry, page)
+    if admission.is_variant(visit, variant):
+        admission.note_hit_on_variant(visit, variant)
     own_render = await _refresh(visit, variant, found, page) if is_stale else None
     return own_render or Outcome("hit", page, found.entry, filling, variant.key, found)
 
@@ -121,6 +126,7 @@ async def _why_not_servable(
     has_key = partial(has_session_key, visit.request, keys)
     if keys and has_session(visit.request) and await visit.handle.executor.call(has_key):
         return bypass("session")
+    unstored.note_page(visit)
     if not page.vary:
         return None
     other = variants.next_key(visit.request, visit.page_key, variant, page)
@@ -170,7 +176,7 @@ async def _miss(
     """`entry` is what is stored, and `old` its record if that says something about the page."""
     if not variants.may_store(visit.request, visit.page_key, variant):
         return bypass("variants")
-    loader = _loader_for(visit, variant, old)
+    loader = _loader_for(visit, variant, old, is_new=entry is None or _is_refusal(old))
     if loader is None:
         return _no_page(visit, "credentials")
 
@@ -195,7 +201,7 @@ async def _miss(
 
 
 def _loader_for(
-    visit: Visit, variant: VariantKey, old: Record | None
+    visit: Visit, variant: VariantKey, old: Record | None, *, is_new: bool
 ) -> RenderLoader | ReplayLoader | None:
     """How this visit can get the page stored, if at all."""
     is_on_trial = is_trial(visit, variant)
@@ -204,8 +210,12 @@ def _loader_for(
     if old == NEEDS_ANONYMOUS_RENDER and needs_replay:
         return ReplayLoader(visit, variant, old, is_awaited=True)
     if is_on_trial or visit.may_store:
-        return RenderLoader(visit, variant, old, visit.options)
+        return RenderLoader(visit, variant, old, visit.options, is_new=is_new)
     return None
+
+
+def _is_refusal(old: Record | None) -> bool:
+    return not (old is None or isinstance(old, Page) or old == NEEDS_ANONYMOUS_RENDER)
 
 
 def _can_replay(visit: Visit, variant: VariantKey) -> bool:
@@ -291,7 +301,8 @@ async def _refresh(visit: Visit, variant: VariantKey, stale: Hit, old: Record) -
     is_doubtful = is_trial(visit, variant) or visit.has_ignored_params
     if not (isinstance(old, HitForMissOutside) if is_doubtful else visit.may_store):
         return None
-    loader = RenderLoader(visit, variant, old, options._replace(inline=True))
+    inline = options._replace(inline=True)
+    loader = RenderLoader(visit, variant, old, inline, is_new=_is_refusal(old))
     answer = (await refresh(visit.builder, loader, entries)).get(variant.key)
     if answer is None or not isinstance(answer.outcome, PendingResponse):
         return None

@@ -17,11 +17,12 @@ from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.lookup import Missing, lookup
 from django_stampede.core.options import Options
-from django_stampede.pages import outer, rules
+from django_stampede.pages import outer, rules, unstored
+from django_stampede.pages.admission import Objection
 from django_stampede.pages.outer import Additions, HandedOver
 from django_stampede.pages.render import PageRender
 from django_stampede.pages.rules import Judgement
-from django_stampede.pages.stored import Page, Record, from_stored, to_stored
+from django_stampede.pages.stored import HitForMiss, Page, Record, from_stored, to_stored
 from django_stampede.pages.variants import VariantKey
 from django_stampede.pages.visit import Visit
 from django_stampede.runtime.executors import Executor
@@ -62,6 +63,7 @@ class PendingResponse:
         self._transit = transit_of(visit.request)
         self._thread = threading.get_ident()
         self._token = ""
+        self._objection: Objection | None = None
         self._left = Event()
         self._entry: Entry | None = None
         self._handed_over: HandedOver | None = None
@@ -77,6 +79,7 @@ class PendingResponse:
         if has_left(visit.request):
             self.judgement = self._judge_unseen()
         rules.advise(visit, render, self.judgement.evidence)
+        unstored.learn(visit, render.request, self.judgement)
 
     def _judge(self, added: Additions) -> Judgement:
         added = added._replace(vary=added.vary | self._experience.vary)
@@ -88,6 +91,13 @@ class PendingResponse:
             self._token = secrets.token_hex(8)
             _pending[self._token] = self
             self.judgement = self.judgement._replace(record=page._replace(pending=self._token))
+
+    def keep_out(self, objection: Objection) -> None:
+        """Its page could be shared, but is not worth its room in the cache."""
+        self._objection = objection
+        # Those who wait for a variant that will not be stored are told so by a marker.
+        marker = HitForMiss(objection) if objection == "variants" else None
+        self.judgement = self.judgement._replace(record=marker, reasons=(objection,))
 
     def stored_as(self, entry: Entry | None) -> None:
         """This is the entry to correct, should the outer layers change the judgement."""
@@ -106,7 +116,10 @@ class PendingResponse:
         first = self.judgement.record
         try:
             self._watching.close()
-            self.judgement = self._judge_as_it_left(response)
+            final = self._judge_as_it_left(response)
+            unstored.learn(self._visit, self.render.request, final)
+            if not self._objection:
+                self.judgement = final
             if isinstance(first, Page) and self.judgement.record != first:
                 await self._correct_entry(executor)
         except Exception:

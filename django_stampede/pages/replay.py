@@ -164,10 +164,11 @@ def send_replay(
         vars(request).update(request.META.pop("stampede.asgi", {}))
         setattr(request, REPLAY, replay)
         is_traffic.set(False)
-        if replay.target:
-            # It works for its sender's builds, and so shares their permit. These captures are
-            # thrown away, as what middleware reads is no part of the page.
-            open_captures.set(tuple(Capture("block", build) for build in replay.target.builds))
+        # It works for its sender's builds, and so shares their permit. These captures are thrown
+        # away, as what middleware reads is no part of the page.
+        builds = replay.target.builds if replay.target else ()
+        blocks = tuple(Capture("block", build) for build in builds)
+        open_captures.set(blocks)
         set_script_prefix(request.META["SCRIPT_NAME"] or "/")
         with around(request):
             response = _handler().get_response(request)
@@ -179,6 +180,9 @@ def send_replay(
             # Not response.close(): its request_finished would close the thread's connections.
             for close in private.resource_closers(response):
                 close()
+            # The request lives until the next garbage collection, and must not keep these alive.
+            for block in blocks:
+                block.build = None
 
     return contextvars.Context().run(send)
 

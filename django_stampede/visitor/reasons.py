@@ -564,8 +564,13 @@ REASONS: dict[str, Reason] = {
         _KEEP_WARM,
     ),
     "variants": _before_render(
-        "variants", "It reads an attribute of the request whose value seems never to repeat.",
-        'If that does not change the page, add it to STAMPEDE_PAGES["SHARED_ATTRIBUTES"].',
+        "variants", "Its path has MAX_VARIANTS query strings or variants stored, or it reads an "
+        "attribute of the request whose value seems never to repeat.",
+        "Add what does not change the page to IGNORE_PARAMS or SHARED_ATTRIBUTES.",
+    ),
+    "first-request": _before_render(
+        "first-request", "Its view has many query strings or variants that nobody came back for, "
+        "so a new one is stored only when it is asked for again.", "",
     ),
     "deleted-row": _before_render(
         "deleted-row", "A row that one of its holes needs has been deleted.", ""

@@ -108,3 +108,20 @@ def test_importing_reads_no_settings_and_no_submodule_has_an_exports_name():
     subprocess.run([sys.executable, "-c", "from django_stampede import *"], env=env, check=True)
     submodules = {module.name for module in pkgutil.iter_modules(django_stampede.__path__)}
     assert submodules.isdisjoint(django_stampede.__all__)
+
+
+@pytest.mark.parametrize(
+    ("engine", "location", "warns"),
+    [
+        ("cache", "redis://127.0.0.1/1", True),
+        ("cache", "redis://127.0.0.1:6380/0", False),
+        ("cached_db", "redis://127.0.0.1/1", False),
+    ],
+)
+def test_sessions_must_not_live_only_beside_pages(settings, engine, location, warns):
+    ours = {"BACKEND": "django_stampede.cache.StampedeCache", "LOCATION": "redis://127.0.0.1:6379"}
+    settings.CACHES = {"default": ours, "sessions": {**ours, "LOCATION": location}}
+    settings.MIDDLEWARE = [MIDDLEWARE]
+    settings.SESSION_ENGINE = f"django.contrib.sessions.backends.{engine}"
+    settings.SESSION_CACHE_ALIAS = "sessions"
+    assert any("W004" in message for message in found()) is warns

@@ -84,8 +84,10 @@ class RedisLeases(RedisPermits):
             yield [copy for copy in copies if not copy[0].startswith(prefix)], tags, age
 
     async def status(self, key: str, waiting: bool) -> Status:
-        pttl, held_for, error = await self._run_with_leases(scripts.STATUS, [key], [int(waiting)])
-        return Status(seconds_left(pttl), held_for / 1000, error.decode(errors="replace") or None)
+        reply = await self._run_with_leases(scripts.STATUS, [key], [int(waiting)])
+        pttl, held_for, error, is_awaited = reply
+        message = error.decode(errors="replace") or None
+        return Status(seconds_left(pttl), held_for / 1000, message, bool(is_awaited))
 
     async def claim(
         self, terms: Terms, seen: Mapping[str, Seen], obey: store.Obey, overrule: bytes
