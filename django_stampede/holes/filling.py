@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import tzinfo
 from functools import cached_property, partial
 from typing import Any
 
@@ -51,6 +52,7 @@ class Filling:
         # Tags keep their state in these, by the numbers of `NodeHole.state` and `loops`.
         self._root: Layer = root_of(context) if context else {}
         self._states: dict[int, Layer] = {0: context.render_context.dicts[-1]} if context else {}
+        self._usual_locale: object = None  # a hole's, once it has proved to be the request's
         self.locations: list[str] = []  # of the tags
         self._texts = [
             (offset, self._tag(hole) if isinstance(hole, NodeHole) else self._token(hole))
@@ -143,11 +145,7 @@ class Filling:
         self._attempt.location = node.location
         self._attempt.unstored = hole.unstored
         processed = scope.processed(template.engine)  # in the request's own language
-        zone = arguments.decode(hole.zone, arguments.no_row)
-        with ExitStack() if _has_own_locale(hole, zone) else _NO_CHANGE as stack:
-            if stack:
-                stack.enter_context(translation.override(hole.language))
-                stack.enter_context(timezone.override(zone))
+        with self._locale_of(hole):
             if hole.outer_arguments and self._context:
                 values |= node.resolve(hole.outer_arguments, self._context, scope)
             state = {} if hole.state is None else self._states.setdefault(hole.state, {})
@@ -162,6 +160,18 @@ class Filling:
         if "sekizai" in sys.modules and not self._context and processed.get(sekizai_variable()):
             giving_up.give_up_for(giving_up.SEKIZAI)
         return text
+
+    def _locale_of(self, hole: NodeHole) -> AbstractContextManager[None]:
+        if self._usual_locale == (hole.language, hole.zone):  # asking Django is slow
+            return _NO_CHANGE
+        zone = arguments.decode(hole.zone, arguments.no_row)
+        if (
+            hole.language != translation.get_language()
+            or zone is not timezone.get_current_timezone()
+        ):
+            return _in_locale(hole.language, zone)
+        self._usual_locale = hole.language, hole.zone
+        return _NO_CHANGE
 
     def _layers_of(self, hole: NodeHole) -> list[Layer]:
         outer = self._context if hole.outer_arguments is not None else None
@@ -200,9 +210,10 @@ class Filling:
         return token_for(self._scope.request)  # type: ignore[arg-type]
 
 
-def _has_own_locale(hole: NodeHole, zone: object) -> bool:
-    has_own_language = hole.language != translation.get_language()
-    return has_own_language or zone is not timezone.get_current_timezone()
+@contextmanager
+def _in_locale(language: str | None, zone: tzinfo) -> Iterator[None]:
+    with translation.override(language), timezone.override(zone):
+        yield
 
 
 def sekizai_variable() -> str:

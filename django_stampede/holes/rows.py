@@ -84,14 +84,20 @@ class HoleRows:
         self._stored = holes.rows
         self._own = holes.own.instances if holes.own else None
         self._loader = loader
+        self._lazy: dict[int, LazyRow] = {}
         self._restored: dict[int, Model] = {}
 
     def lazy(self, which: int | StoredRow) -> object:
         if self._own is not None and isinstance(which, int):
             return self._own[which]
+        if isinstance(which, int) and which in self._lazy:
+            return self._lazy[which]
         key = self._loader.key_of(self._row(which))
         self._loader.expect(key)
-        return LazyRow(key, partial(self.loaded, which))
+        row = LazyRow(key, partial(self.loaded, which))
+        if isinstance(which, int):
+            self._lazy[which] = row
+        return row
 
     def loaded(self, which: int | StoredRow) -> Model:
         if self._own is not None and isinstance(which, int):

@@ -57,6 +57,8 @@ async def cut_holes(
         _drop_untrue_headers(response)
     if status >= 500:
         collector.calls.clear()
+    if not (places or collector.calls):
+        return Holes()
 
     finish = partial(collector.finish, places, may_be_stored=status < 400)
     holes = await executor.call(finish) if collector.rows else finish()

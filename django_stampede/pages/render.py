@@ -77,7 +77,7 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
     before = _Before(request, visit.policy.inside_view)
     collector = HoleCollector(capture, request)
     tokens = Tokens(request, collector)
-    language = translation.get_language()
+    language_before = translation.get_language()
     holes = Holes()
     filling = None
     result: HttpResponseBase | Exception
@@ -110,8 +110,9 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
     keyed = _only_headers_and_attributes(await visit.read_by_vary_on()) if can_be_keyed else {}
     vary = names_in(response, "Vary")
     attributes = _plain_attributes(response)
-    if attributes is not None and translation.get_language() != language:
-        attributes[LANGUAGE] = translation.get_language()
+    language = translation.get_language()
+    if attributes is not None and language != language_before:
+        attributes[LANGUAGE] = language
     # The decorator's numbers were chosen for this view. The middleware's were not.
     longest = UNBOUNDED if visit.policy.view else own_lifetime(headers, time.time())
     # A view that is being explained made this request, and its writes will be rolled back.

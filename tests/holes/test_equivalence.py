@@ -19,7 +19,7 @@ from django_stampede import invalidate_url
 from django_stampede.hooks import private
 from django_stampede.testing import capture_refreshes
 from tests.support.callers import results, together
-from tests.support.holes import TOKENS, install
+from tests.support.holes import TOKENS, install, without_tags
 from tests.support.site import is_hit
 
 PAGES = 10
@@ -143,12 +143,12 @@ def confide(request):
 def build_site(site, chance):
     templates, site.misusing = Templates(chance), set()
 
-    def view_of(page, letter, has_row):
+    def view_of(page, letter, has_row, using=None):
         def view(request):
             if letter:
                 text = render_to_string(letter, {"n": "m"}, request)
                 mail.send_mail(request.META.get("HTTP_X_VISITOR", ""), text, None, ["a@b.example"])
-            return render(request, page, context_of_view(has_row))
+            return render(request, page, context_of_view(has_row), using=using)
 
         return view
 
@@ -156,10 +156,17 @@ def build_site(site, chance):
         letter = templates.named(templates.hole(1, "page")) if n == 1 else None
         templates.has_filter = False
         # The first page is asked for by other threads, which do not see this test's rows.
-        site.cached(view_of(templates.named(templates.part(3, "page")), letter, n > 0), f"{n}/")
+        page = templates.named(templates.part(3, "page"))
+        site.cached(view_of(page, letter, n > 0), f"{n}/")
+        site.route(view_of(page, letter, n > 0, "plain"), f"plain/{n}/")
         site.misusing |= {f"/{n}/"} if templates.has_filter else set()
     site.route(confide, "confide/")
-    install(site.settings, templates.sources, processors=[f"{__name__}.elsewhere"])
+    # The reference has the same templates without our tags, in an engine of its own.
+    plain = {name: without_tags(source) for name, source in templates.sources.items()}
+    install(site.settings, plain, processors=[f"{__name__}.elsewhere"])
+    reference = {**site.settings.TEMPLATES[0], "NAME": "plain"}
+    install(site.settings, templates.sources)
+    site.settings.TEMPLATES = [*site.settings.TEMPLATES, reference]
 
 
 class Person:
@@ -172,7 +179,7 @@ class Person:
     def check(self, url):
         twin = self.site.visitor()
         twin.client.cookies = copy.deepcopy(self.browser.client.cookies)
-        expected = twin.get(url, x_visitor=self.secret, x_reference="1")
+        expected = twin.get(f"/plain{url}", x_visitor=self.secret, x_reference="1")
         response = self.browser.get(url, x_visitor=self.secret)
         assert not MARKER.search(response.text)
         if response.status_code >= 500 and url in self.site.misusing:
