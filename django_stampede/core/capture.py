@@ -61,6 +61,9 @@ class VisitorWatch(Protocol):
     def add_part(self, summary: bytes) -> None:
         """A cached part was used. Its reads count as if they had been made now."""
 
+    def needs_own_thread(self, summary: bytes) -> bool:
+        """Whether the build of this summary read a thread-local that the request has set."""
+
     def keep_open(self) -> None:
         """Call it before a build on another thread watches the request."""
 

@@ -66,7 +66,8 @@ async def refresh(handle: Handle, loader: Loader, stale: Mapping[str, Entry]) ->
         due = {key: stale[key] for key in job.keys}
         is_submitted = False
         try:
-            if options.inline or await _would_change_keys(handle, loader):
+            is_inline = options.inline or _read_thread_locals(handle, due)
+            if is_inline or await _would_change_keys(handle, loader):
                 answers = await _refresh(handle, loader, due, in_background=False)
             else:
                 is_submitted = await _submit(handle, loader, due, job)
@@ -89,6 +90,14 @@ async def _refresh_parts(
     answers = await _refresh(handle, loader, stale, in_background=False)
     rest = {key: entry for key, entry in stale.items() if key not in answers}
     return answers | await _wait_for_holders(handle, loader, rest, clock() + loader.options.wait)
+
+
+def _read_thread_locals(handle: Handle, stale: Mapping[str, Entry]) -> bool:
+    """Whether a callback needs state of its caller's that a worker would lack."""
+    capture = current_capture()
+    watch = capture.watch if capture and not handle.runtime.settings.carry else None
+    summaries = (entry.visitor_reads for entry in stale.values() if entry.visitor_reads)
+    return watch is not None and any(map(watch.needs_own_thread, summaries))
 
 
 async def _would_change_keys(handle: Handle, loader: Loader) -> bool:

@@ -247,7 +247,7 @@ async def _serve_from(handle: Handle, loader: "_FragmentLoader", found: Found) -
 
 def _read_nothing(request: HttpRequest | None, entry: Entry) -> bool:
     """Nothing of its own visitor, and so nothing that this request could have in its place."""
-    variables = watch_of(request).state.before_view if request else ()
+    variables = watch_of(request).state.for_fragments() if request else ()
     if not entry.visitor_reads:
         return not variables
     summary = load_summary(entry.visitor_reads)
@@ -259,7 +259,7 @@ def _was_watching(body: Body, entry: Entry) -> bool:
     if body.request is None:
         return True
     watched = load_summary(entry.visitor_reads).watched if entry.visitor_reads else frozenset()
-    if watched.issuperset(watch_of(body.request).state.before_view):
+    if watched.issuperset(watch_of(body.request).state.for_fragments()):
         return True
     learn_of(watched)  # so that the next render watches those of both
     return False

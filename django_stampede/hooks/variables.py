@@ -54,6 +54,8 @@ class _Index:
     ignored: frozenset[ContextVar[Any]] = frozenset()
     # Someone holds the bound `get` of these, through which a read cannot always be seen.
     with_bound_get: frozenset[ContextVar[Any]] = frozenset()
+    # By name, the class of what a thread-local's own `__init__` gives each thread.
+    made_by_init: dict[str, type] = {}
 
 
 index = _Index()
@@ -77,7 +79,10 @@ def _add(name: str, found: object) -> None:
             _add(name, wrapped)
         else:
             index.asgiref_locals = _with(index.asgiref_locals, name, found)
-    else:
+    elif id(found) not in index.thread_locals:
+        if type(kind.__init__) is FunctionType:
+            made = {f"{name}.{key}": type(value) for key, value in found.__dict__.copy().items()}
+            index.made_by_init = index.made_by_init | made
         index.thread_locals = _with(index.thread_locals, name, found)
 
 
@@ -100,7 +105,7 @@ def _is_the_sites(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] not in _NOT_THE_SITES
 
 
-def _attributes(owner: object) -> list[tuple[str, object]]:
+def attributes_of(owner: object) -> list[tuple[str, object]]:
     try:
         return list(object.__getattribute__(owner, "__dict__").items())
     except AttributeError:
@@ -122,7 +127,7 @@ def _search_new_modules() -> None:
         if _is_the_sites(module_name):
             _search_module(module_name, module)
         else:
-            found = {value for _, value in _attributes(module) if type(value) is ContextVar}
+            found = {value for _, value in attributes_of(module) if type(value) is ContextVar}
             index.ignored |= found
     index.modules = frozenset(searched)
     index.module_count = len(modules) if is_complete else 0
@@ -130,7 +135,7 @@ def _search_new_modules() -> None:
 
 def _search_module(module_name: str, module: object) -> None:
     """Its globals, and the attributes of its own classes and of the objects that it holds."""
-    for name, value in _attributes(module):
+    for name, value in attributes_of(module):
         kind = type(value)
         if _is_variable(value):
             _add(f"{module_name}.{name}", value)
@@ -139,7 +144,7 @@ def _search_module(module_name: str, module: object) -> None:
             is_searched = getattr(value, "__module__", None) == module_name
         else:
             is_searched = kind.__module__ != "builtins" and _is_the_sites(kind.__module__)
-        for inner_name, inner in _attributes(value) if is_searched else ():
+        for inner_name, inner in attributes_of(value) if is_searched else ():
             if _is_variable(inner):
                 _add(f"{module_name}.{name}.{inner_name}", inner)
 
@@ -174,12 +179,12 @@ def _held_by(value: Any) -> Iterator[object]:
         return
     elif issubclass(kind, type):
         if _is_the_sites(value.__module__):
-            yield from (inner for _, inner in _attributes(value))
+            yield from (inner for _, inner in attributes_of(value))
     elif _is_the_sites(kind.__module__):
         yield kind
-        yield from (inner for _, inner in _attributes(value))
+        yield from (inner for _, inner in attributes_of(value))
     else:  # Django's middleware and asgiref's adapters only lead on to the next layer
-        held = dict(_attributes(value))
+        held = dict(attributes_of(value))
         yield from (held[name] for name in ("get_response", "func", "awaitable") if name in held)
 
 
@@ -205,6 +210,13 @@ def thread_dicts(scope: object = None) -> ThreadDicts:
     if type(scope) is dict:
         dicts += scope.pop(_SYNC_THREAD, ())
     return dicts
+
+
+def add_new_thread_dicts(dicts: ThreadDicts) -> None:
+    """Those of modules that were imported since, as a process's first request imports its views."""
+    if len(sys.modules) != index.module_count or len(dicts) < len(index.thread_locals):
+        names = {name for name, _ in dicts}
+        dicts += [each for each in thread_dicts() if each[0] not in names]
 
 
 def _note_sync_thread(scope: dict[str, object] | None = None, **kwargs: object) -> None:

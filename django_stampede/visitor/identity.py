@@ -12,6 +12,7 @@ from django_stampede.conf.pages import MAX_URL, session_cookie, site_settings
 from django_stampede.hooks import private
 from django_stampede.keying import dotted_name
 from django_stampede.runtime.executors import Executor
+from django_stampede.visitor.attributes import added_to
 
 MESSAGES_COOKIE = "messages"
 _COOKIE_FIRST_STORAGES = (
@@ -45,6 +46,8 @@ async def identify(executor: Executor, request: HttpRequest, per_user: bool = Fa
         is_logged_in = False  # known without loading it, which would touch the session
     else:
         is_logged_in = await executor.call(lambda: bool(user.is_authenticated))
+    if not (is_logged_in or private.is_unevaluated(user)) and added_to(private.unwrap_lazy(user)):
+        return Visitor(True, None, has_messages)  # middleware has made this guest unlike others
     is_keyed = per_user and is_logged_in and hasattr(user, "_meta") and user.pk is not None
     return Visitor(with_session or is_logged_in, user if is_keyed else None, has_messages)
 

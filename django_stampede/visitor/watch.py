@@ -10,6 +10,7 @@ from django_stampede.core.capture import Capture, current_capture, open_captures
 from django_stampede.hooks import events, private
 from django_stampede.hooks.request import WatchedRequest
 from django_stampede.hooks.stack import calling_line
+from django_stampede.hooks.variables import context_names
 from django_stampede.runtime.primitives import ForkSafeLock
 from django_stampede.visitor.attributes import WATCH
 from django_stampede.visitor.inputs import PERSONAL_PART
@@ -68,7 +69,13 @@ class RequestWatch:
 
     @contextmanager
     def _listening(self, capture: Capture | None, **options: Any) -> Iterator[Reads]:
-        variables = self.state.now()
+        state = self.state
+        # Race: a worker refreshes a value, while the request's thread has gone on to another
+        # request. That thread's variables are not the worker's to read or to rearrange.
+        # Test: test_a_refresh_leaves_the_requests_thread_alone
+        if self._is_kept_open and _is_in_background(capture):
+            state = RequestState(self.request)
+        variables = state.now()
         reads = Reads(self.request, variables, **options)
         with _changing.current:
             self._start().drop_memos()
@@ -76,7 +83,7 @@ class RequestWatch:
         try:
             with ExitStack() as undo:
                 is_replay = REPLAY in vars(self.request)
-                reads.watched_variables, assumed = self.state.watch(variables, undo, is_replay)
+                reads.watched_variables, assumed = state.watch(variables, undo, is_replay)
                 for name in assumed:
                     reads.note("attribute", name)
                 yield reads
@@ -97,6 +104,11 @@ class RequestWatch:
         with _changing.current:
             self._is_kept_open = True
             self._start()
+
+    def needs_own_thread(self, summary: bytes) -> bool:
+        read = {each.name for each in load_summary(summary).inputs if each.kind == "attribute"}
+        # Context variables are carried to a worker.
+        return bool(read.intersection(self.state.now()).difference(context_names().values()))
 
     def stand_ins(self) -> dict[int, object]:
         return self._watched.stand_ins() if self._watched else {}
@@ -124,6 +136,11 @@ class RequestWatch:
         for reads in hearing:
             for kind, name in inputs:
                 reads.note(kind, name)
+
+
+def _is_in_background(capture: Capture | None) -> bool:
+    captures = (*open_captures.get(), capture)
+    return any(each and each.build and each.build.in_background for each in captures)
 
 
 def watch_of(request: HttpRequest) -> RequestWatch:

@@ -1,34 +1,55 @@
 """State that middleware passes to the view past the request."""
 
 import contextvars
+import copy
+import gc
 import logging
+import pickle
 import sys
 import threading
+import weakref
+from contextlib import nullcontext
 from functools import partial
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 from asgiref.local import Local
 from asgiref.sync import sync_to_async
 from django.contrib.auth.models import Group
-from django.http import HttpResponse
+from django.http import HttpResponse, QueryDict
 from django.utils.decorators import method_decorator
 from django.utils.functional import SimpleLazyObject
 from django.views import View
 
 from django_stampede import cache_exempt, cache_flexible
-from django_stampede.testing import capture_refreshes
+from django_stampede.testing import capture_refreshes, make_stale
+from tests.support.callers import eventually
 from tests.support.layers import add_layer, sets, warnings_in
-from tests.support.site import is_hit, status, template
+from tests.support.site import from_template, is_hit, status, template
 
 thread_local, asgiref_local, critical_local = threading.local(), Local(), Local(True)
 variable = contextvars.ContextVar("tenant", default=None)
 bound = contextvars.ContextVar("bound", default=None)
 get_bound = bound.get
+in_partial = contextvars.ContextVar("in partial")
+get_in_partial = partial(in_partial.get, None)
 
 
 class Holder:
     local = threading.local()
+
+
+class WithDefaults(threading.local):
+    def __init__(self):
+        self.stack = []
+        self.options = SimpleNamespace(tenant=None)
+        self.connection = SimpleNamespace()
+
+
+with_defaults = WithDefaults()
+wrapped_local, wrapped_variable = threading.local(), contextvars.ContextVar("wrapped")
+decorated = contextvars.ContextVar("decorated", default="-")
 
 
 def through_attribute(local):
@@ -283,3 +304,217 @@ def test_two_views_from_one_factory_have_pages_of_their_own(site):
     views = {name: view_for(name) for name in "ab"}
     site.route(lambda request: views[request.headers["X-Tenant"]](request))
     assert texts(site, "abab") == list("abab")
+
+
+def call(getter):
+    return getter()
+
+
+@pytest.mark.parametrize(
+    ("target", "read"),
+    [
+        (variable, lambda: call(dict) or call(variable.get)),
+        (in_partial, lambda: get_in_partial()),
+    ],
+)
+@two_sites
+def test_a_context_variable_may_be_read_through_another_callable(site, target, read):
+    add_layer(site, lambda request: target.set(request.headers["X-Tenant"]) and None)
+    site.page(lambda request: read())
+    assert texts(site, "abab") == list("abab")
+
+
+@pytest.mark.parametrize(
+    ("write", "read"),
+    [
+        (lambda tenant: with_defaults.stack.append(tenant), lambda: with_defaults.stack[-1]),
+        (
+            lambda tenant: setattr(with_defaults.options, "tenant", tenant),
+            lambda: with_defaults.options.tenant,
+        ),
+    ],
+)
+@two_sites
+def test_middleware_may_change_what_a_thread_local_holds_in_place(site, write, read):
+    def after(request, response):
+        with_defaults.stack.clear()
+        with_defaults.options.tenant = None
+
+    add_layer(site, lambda request: write(request.headers["X-Tenant"]), after)
+    site.page(lambda request: read())
+    assert texts(site, "abab") == list("abab")
+
+
+@two_sites
+def test_what_a_thread_local_makes_for_itself_costs_no_hits(site):
+    page = site.page(lambda request: type(with_defaults.connection).__name__)
+    assert (len(set(texts(site, "---"))), page.runs) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("write", "read"),
+    [
+        (partial(setattr, wrapped_local, "shop"), lambda: wrapped_local.shop),
+        (wrapped_variable.set, lambda: wrapped_variable.get()),
+    ],
+)
+@two_sites
+def test_a_wrapper_around_django_may_set_an_object(site, write, read):
+    site.page(lambda request: read().name)
+
+    def get(tenant):
+        write(SimpleNamespace(name=tenant))
+        return site.get().text
+
+    try:
+        assert [get(tenant) for tenant in "abab"] == list("abab")
+    finally:
+        vars(wrapped_local).clear()
+
+
+@pytest.mark.parametrize(("through", "flavour"), [("decorator", "sync")])
+def test_a_fragment_follows_what_its_views_decorator_sets_for_some(site):
+    source = "{% load stampede %}{% cache_flexible 60 600 f %}{{ read }}{% endcache_flexible %}"
+
+    def view(request):
+        if "X-Tenant" in request.headers:
+            decorated.set(request.headers["X-Tenant"])
+        return HttpResponse(template(source).render({"read": lambda: decorated.get()}, request))
+
+    site.route(lambda request: contextvars.copy_context().run(view, request))
+    assert texts(site, "-ab-a") == list("-ab-a")
+
+
+@pytest.mark.parametrize(("through", "flavour"), [("middleware", "sync")])
+def test_a_module_that_the_first_request_imports_may_hold_it(site, monkeypatch):
+    late = type(sys)("imported_late")
+    late.local = threading.local()
+
+    def before(request):
+        monkeypatch.setitem(sys.modules, late.__name__, late)
+        if "X-Tenant" in request.headers:
+            late.local.tenant = request.headers["X-Tenant"]
+
+    add_layer(site, before, lambda request, response: vars(late.local).clear())
+    site.page(lambda request: getattr(late.local, "tenant", "-"))
+    assert texts(site, "a-b") == list("a-b")
+
+
+@pytest.mark.parametrize(("through", "flavour"), [("middleware", "sync")])
+def test_a_request_that_is_left_in_a_thread_local_does_not_keep_the_earlier_ones(site):
+    seen = []
+
+    def before(request):
+        thread_local.tenant = request
+        seen.append(weakref.ref(request))
+
+    add_layer(site, before)
+    site.page()
+    texts(site, "-" * 6)
+    gc.collect()
+    assert [ref() for ref in seen[1:4]] == [None] * 3
+
+
+@pytest.mark.parametrize("way", ["thread-local", "asgiref", "context variable"])
+@two_sites
+def test_a_stale_value_that_read_it_is_refreshed_with_it(site, way, cache):
+    read = passes(site, way)
+    runs = count()
+
+    def view(request):
+        return HttpResponse(cache.flexible("a", (60, 600), lambda: f"{read()}{next(runs)}"))
+
+    site.route(cache_exempt(view))
+    assert texts(site, "a") == ["a0"]
+    make_stale("a")
+    site.get(x_tenant="a")
+    eventually(lambda: cache.get("a") != "a0")
+    assert cache.get("a") == "a1"
+
+
+@two_sites
+def test_what_middleware_put_on_a_row_is_part_of_its_variant(site):
+    def shop(request):
+        row = Group(pk=1)
+        row.currency = request.headers["X-Tenant"]
+        return row
+
+    add_layer(site, sets("shop", shop))
+    page = site.page(lambda request: request.shop.currency)
+    assert (texts(site, "abab"), page.runs) == (list("abab"), 2)
+
+
+@pytest.mark.parametrize("is_fragment", [False, True])
+@two_sites
+def test_what_middleware_put_on_a_guest_reaches_no_other(site, is_fragment):
+    def before(request):
+        if "X-Tenant" in request.headers:
+            request.user.country = request.headers["X-Tenant"]
+
+    add_layer(site, before)
+    source = "{{ user.country|default:'-' }}"
+    if is_fragment:
+        source = f"{{% cache_flexible 60 600 f %}}{source}{{% endcache_flexible %}}"
+    view = from_template("{% load stampede %}" + source)
+    site.route(cache_exempt(view)) if is_fragment else site.page(view)
+    with capture_refreshes():
+        assert texts(site, "a-ba-") == list("a-ba-")
+
+
+@pytest.mark.parametrize(("through", "flavour"), [("middleware", "sync")])
+def test_middleware_may_send_a_visitor_to_another_view(site):
+    def before(request):
+        request.path_info = f"/{request.headers['X-Tenant']}{request.path_info}"
+
+    add_layer(site, before)
+    for name in "ab":
+        site.page(name, at=f"{name}/page/")
+    assert texts(site, "abab") == list("abab")
+
+
+@pytest.mark.parametrize("is_fragment", [False, True])
+@two_sites
+def test_middleware_may_add_to_the_query(site, is_fragment):
+    def before(request):
+        request.GET = QueryDict(f"sort={request.headers['X-Tenant']}")
+
+    add_layer(site, before)
+    source = "{{ request.GET.urlencode|last }}"
+    if is_fragment:
+        source = f"{{% cache_flexible 60 600 f %}}{source}{{% endcache_flexible %}}"
+    view = from_template("{% load stampede %}" + source)
+    site.route(cache_exempt(view)) if is_fragment else site.page(view)
+    assert texts(site, "abab") == list("abab")
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("part", ["GET", "session"])
+@pytest.mark.parametrize(("through", "flavour"), [("decorator", "sync")])
+def test_a_watched_part_of_the_request_can_be_copied(site, part, duplicate):
+    def view(request):
+        twin = duplicate(getattr(request, part))
+        return f"{twin.get('a')} {type(twin) is twin.__class__}"
+
+    site.page(view)
+    assert site.get("/page/?a=1").text == ("1 True" if part == "GET" else "None True")
+
+
+carried = threading.local()
+
+
+def carry():
+    return nullcontext()
+
+
+@pytest.mark.parametrize(("through", "flavour"), [("decorator", "sync")])
+def test_a_refresh_leaves_the_requests_thread_alone(site, configure):
+    cache = configure(CARRY=[f"{__name__}.carry"])
+    add_layer(site, lambda request: setattr(carried, "tenant", "a"))
+    own = vars(carried)
+    site.route(lambda request: HttpResponse(cache.flexible("k", (60, 600), lambda: len(own))))
+    cache.put("k", -1, (60, 600))
+    make_stale("k")
+    site.get()
+    eventually(lambda: cache.get("k") != -1)
+    assert cache.get("k") == len(own) == 1
+    del carried.tenant
