@@ -27,6 +27,8 @@ from django_stampede.core.handle import Handle
 from django_stampede.core.keys_read import PRESENT
 from django_stampede.core.reader import judged, read_entries, read_entry
 from django_stampede.core.store import Condition, NotAnInteger, Source
+from django_stampede.proxies.keys import ALL_PAGES
+from django_stampede.proxies.purging import purge
 from django_stampede.runtime.primitives import clock
 
 Version = int | None
@@ -189,6 +191,7 @@ class Commands:
 
     async def clear(self) -> None:
         await self.handle.store.clear()
+        purge([ALL_PAGES])
         # The ledger went with the rest. Start a new one, before a build needs it.
         if tracker := self.handle.runtime.tracker:
             await tracker.start_ledger(self.handle.store)
@@ -401,6 +404,7 @@ class DelegatedCommands(Commands):
         # A custom clear() may remove only some keys, and leave our leases. So revoke those too.
         await self._call("clear")
         await super().delete_pattern("*", None, None, None)
+        purge([ALL_PAGES])
 
     async def touch(self, key: object, timeout: Any, version: Version) -> bool:
         touched = await self._call("touch", key, timeout, version=version)

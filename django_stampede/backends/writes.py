@@ -21,6 +21,8 @@ from django_stampede.core.reader import read_entry
 from django_stampede.core.rebuild import rebuild
 from django_stampede.core.store import TagFilter
 from django_stampede.core.tags import Snapshot
+from django_stampede.proxies.keys import ALL_PAGES, tag_key
+from django_stampede.proxies.purging import purge
 from django_stampede.runtime.executors import BLOCKING, Callback, drive
 
 T = TypeVar("T")
@@ -91,23 +93,36 @@ async def remove(handle: Handle, key: str) -> None:
 
 
 async def invalidate_tags(handle: Handle, tags: Sequence[str], soft: bool) -> None:
+    async def change(handle: Handle) -> None:
+        try:
+            await handle.store.invalidate_tags(tags, soft)
+        finally:
+            purge(map(tag_key, tags))
+
     if tags:
-        await _invalidate(handle, lambda handle: handle.store.invalidate_tags(tags, soft), (), tags)
+        await _invalidate(handle, change, (), tags)
 
 
 async def invalidate_tags_starting_with(
-    handle: Handle, prefixes: tuple[str, ...], soft: bool, only: TagFilter = bool
+    handle: Handle,
+    prefixes: tuple[str, ...],
+    soft: bool,
+    only: TagFilter = bool,
+    surrogate_keys: Sequence[str] = (ALL_PAGES,),
 ) -> None:
     """Invalidate every tag with one of these prefixes, now and after an open transaction.
 
     The backlog holds whole names and no prefixes, so this raises if the server is away.
     """
 
-    def repeat() -> None:
-        drive(handle.on(BLOCKING).store.invalidate_tags_starting_with(prefixes, soft, only))
+    async def change(handle: Handle) -> None:
+        try:
+            await handle.store.invalidate_tags_starting_with(prefixes, soft, only)
+        finally:
+            purge(surrogate_keys)
 
-    await handle.executor.call(partial(on_commit, repeat))
-    await handle.store.invalidate_tags_starting_with(prefixes, soft, only)
+    await handle.executor.call(partial(on_commit, lambda: drive(change(handle.on(BLOCKING)))))
+    await change(handle)
 
 
 async def _invalidate(

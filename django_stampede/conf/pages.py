@@ -64,6 +64,26 @@ def _tests(value: object, name: str) -> tuple[Callable[[HttpRequest], object], .
     return found
 
 
+def _proxies(value: object, name: str) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(each, dict) and isinstance(each.get("BACKEND"), str) for each in value
+    ):
+        raise TypeError(f'{name} must be a list of dicts, each with a "BACKEND".')
+    proxies = []
+    for params in value:
+        unknown = params.keys() - {"BACKEND", "LOCATION", "OPTIONS"}
+        if unknown:
+            raise ValueError(f"{name} takes BACKEND, LOCATION and OPTIONS, not {unknown.pop()!r}.")
+        (backend,) = parsing.functions([params["BACKEND"]], name)
+        if not hasattr(backend, "purge"):
+            raise TypeError(f"{name} must name a subclass of Proxy, not {params['BACKEND']!r}.")
+        try:
+            proxies.append(backend(params))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is wrong. {error}") from error
+    return tuple(proxies)
+
+
 def _release(value: object, name: str) -> str | None:
     if value is not None and type(value) not in (str, int):
         raise TypeError(f"{name} must be a string, such as a commit id, not {value!r}.")
@@ -95,6 +115,7 @@ class SiteSettings:
     ignore_headers: frozenset[str] = parsing.option(frozenset(), _headers_or_keys)
     shared_attributes: frozenset[str] = parsing.option(frozenset(), _names)
     max_variants: int = parsing.option(1000, parsing.count)
+    proxies: tuple[Any, ...] = parsing.option((), _proxies)  # each is a `proxies.Proxy`
     release: str | None = parsing.option(None, _release)
     auto_holes: bool = parsing.option(True, parsing.flag)  # accepted, and without effect
 

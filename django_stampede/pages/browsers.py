@@ -17,14 +17,14 @@ from django_stampede.visitor.inputs import LAZY
 
 def allow_caching(visit: Visit, page: Page, response: HttpResponseBase) -> None:
     patch_cache_control(response, max_age=visit.policy.browser_ttl)
-    headers = _selecting_headers(visit, page)
+    headers = selecting_headers(visit, page)
     if headers is None:
         make_private(response)
     elif headers:
         patch_vary_headers(response, sorted(map(str.title, headers)))
 
 
-def _selecting_headers(visit: Visit, page: Page) -> set[str] | None:
+def selecting_headers(visit: Visit, page: Page) -> set[str] | None:
     """The request headers that led to this page. None if something else took part."""
     site = site_settings()
     request = visit.request

@@ -12,6 +12,7 @@ from django_stampede.core.handle import Handle
 from django_stampede.fragments.caching import FRAGMENT_TAG_PREFIX, fragment_tag
 from django_stampede.pages.keys import URL_TAG_PREFIX
 from django_stampede.pages.urls import UrlPattern, parse_pattern
+from django_stampede.proxies.keys import folder_keys
 from django_stampede.runtime.executors import AWAITING, drive
 
 
@@ -48,7 +49,9 @@ async def invalidate_prefix(handle: Handle, pattern: UrlPattern, soft: bool) -> 
         found += is_match
         return is_match
 
-    await invalidate_tags_starting_with(handle, (pattern.path_tag_prefix,), soft, count_if_matching)
+    folders = [folder_keys(path)[-1] for path in pattern.paths]
+    prefixes = (pattern.path_tag_prefix,)
+    await invalidate_tags_starting_with(handle, prefixes, soft, count_if_matching, folders)
     return found
 
 

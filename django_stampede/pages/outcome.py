@@ -72,6 +72,7 @@ def rendered(
         page,
         stored if page else None,
         pending.render.filling,
+        pending.key,
         reason=reasons[0] if reasons else "" if stored else "not-stored",
         pending=pending,
         replaces_stale=replaces_stale,

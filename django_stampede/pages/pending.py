@@ -55,6 +55,7 @@ class PendingResponse:
         is_trial: bool = False,
     ) -> None:
         self.render = render
+        self.key = variant.key
         self._visit = visit
         self._variant = variant
         self._old = old

@@ -13,7 +13,7 @@ from django_stampede.core.build import REFUSAL
 from django_stampede.core.lookup import serve_hit
 from django_stampede.core.uncached import NoPermit, run_under_cap
 from django_stampede.holes.stored import CannotFill
-from django_stampede.pages import browsers
+from django_stampede.pages import browsers, proxying
 from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.counting import count_request
 from django_stampede.pages.filling import check_uncached, fill, leave_empty
@@ -112,6 +112,8 @@ async def respond(
         report_status(request, response, cache_status)
         if visit and outcome.pending:
             _hand_over(visit, outcome, response)
+        if visit and outcome.page and site_settings().proxies:
+            proxying.offer_on_leaving(visit, outcome)
         return response
     finally:
         if REPLAY in vars(request):

@@ -17,6 +17,8 @@ from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.ledger import LedgerStore, Position
 from django_stampede.core.tables_read import TablesRead
+from django_stampede.proxies.keys import ALL_PAGES, table_key
+from django_stampede.proxies.purging import purge
 from django_stampede.runtime import primitives
 from django_stampede.runtime.executors import drive
 from django_stampede.runtime.retrying import FirstContact
@@ -25,7 +27,7 @@ from django_stampede.tracking.copies import sites_checked
 from django_stampede.tracking.mirror import LedgerSnapshot, Mirror, Reading
 from django_stampede.tracking.policy import TrackPolicy
 from django_stampede.tracking.recording import TrackedBuild
-from django_stampede.tracking.schema import EVERYTHING
+from django_stampede.tracking.schema import ANY_TABLE, EVERYTHING
 from django_stampede.tracking.transactions import pending_writes, writing
 
 logger = logging.getLogger("django_stampede")
@@ -49,6 +51,10 @@ def tracker_for(runtime: Runtime) -> "TableTracker | None":
     if runtime.stores.blocking.last_change is None:  # it is in memory, and always answers
         tracker.first_contact.skip()
     return tracker
+
+
+def _purge_proxies(tables: Collection[str]) -> None:
+    purge([ALL_PAGES] if EVERYTHING in tables else map(table_key, (*tables, ANY_TABLE)))
 
 
 class TableTracker:
@@ -89,6 +95,7 @@ class TableTracker:
             drive(self._sync(self._store, written=tables))
         except BaseException as error:
             self._backlog.add(tables, error)
+            _purge_proxies(tables)
             if not isinstance(error, Exception):
                 raise
 
@@ -107,6 +114,8 @@ class TableTracker:
         with self._backlog.sending() as unsent:
             reply = await self._mirror.sync(store, {*written, *unsent}, watch)
         sites_checked.advance(sent_at)
+        if written or unsent:
+            _purge_proxies({*written, *unsent})
         return reply
 
     # Judging
