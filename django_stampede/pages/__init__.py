@@ -10,7 +10,11 @@ A request takes one line through this package. Start reading at `serve.py`.
 5. **Store** (`stored.py`): the page, or else a marker that tells later visitors not to queue.
 6. **Fill** (`filling.py`): run the page's holes for this visitor, and send it.
 
+Steps 3 to 5 run inside the core's `rebuild`, under the page's lease. It calls a loader, whose `run`
+renders and makes a `PendingResponse`, which judges. The loader's `drafts` then say what to store.
+
 Two things stand beside that line. Outer middleware can still change whom a response is for, so it
 is judged once more as it leaves Django (`pending.py`). And where a visitor's own request must not
 be used, as for a background refresh, an anonymous copy is sent through Django (`replay.py`).
+A proxy in front is told last of all whether it may keep the response (`proxying.py`).
 """

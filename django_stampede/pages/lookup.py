@@ -1,7 +1,8 @@
 """Step 2, look up: serve the stored page, refresh it, or get one built.
 
 A page's key may hold another variant of it, which says where to look next. So each function here
-returns either the request's outcome, or the next key to try.
+returns either the request's outcome, or the next key to try. To return the key that it was given
+is to have that looked up again.
 """
 
 from functools import partial

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.cache import patch_vary_headers
 
@@ -58,7 +59,10 @@ _NO_GATES = (
 
 
 def _watch_whole_request(request: HttpRequest) -> None:
-    if not getattr(settings, "STAMPEDE_PAGES", {}).get("PROXIES"):
+    try:
+        if not site_settings().proxies:
+            return
+    except ImproperlyConfigured:  # it is raised again where a page needs the settings
         return
     transit = transit_of(request)
     if not transit or request.method not in ("GET", "HEAD") or REPLAY in vars(request):
