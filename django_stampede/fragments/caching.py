@@ -330,6 +330,8 @@ class _FragmentLoader(Loader):
             return await self._judge(self.body.render_shared(capture), capture, {}, (), ())
         with watch_of(request).watching(capture, varies_on_url=True) as reads:
             output = self.body.render_shared(capture)
+        for name in reads.public_attributes_changed()[:1]:
+            output = output._replace(passed_out=output.passed_out or f"request.{name}")
         inputs = reads.inputs
         keyed = self._keyed_inputs(request) if inputs else ()
         return await self._judge(output, capture, inputs, keyed, reads.watched_variables)

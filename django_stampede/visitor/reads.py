@@ -154,6 +154,17 @@ class Reads:
     def _was_assigned(self, name: str) -> bool:
         return vars(self._request).get(name, self) is not self._before.get(name, self)
 
+    def public_attributes_changed(self) -> list[str]:
+        """Of those written, the ones that are no private memo, nor as they were before."""
+        changed = []
+        with unwatched():
+            for name in sorted(self.attributes_written()):
+                read = self._inputs.get(Input("attribute", name))
+                before = read.value if read else describe(self._request, name, self._before)
+                if name[0] != "_" and before != describe(self._request, name, vars(self._request)):
+                    changed.append(name)
+        return changed
+
     def attributes_written(self) -> set[str]:
         """Those in which the build has left plain data or a row, for outer middleware to read."""
         attributes = vars(self._request)

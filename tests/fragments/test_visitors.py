@@ -11,6 +11,7 @@ from django.template import Node
 from django.utils.functional import SimpleLazyObject
 
 from django_stampede.fragments import caching
+from django_stampede.visitor.summary import load_summary
 from tests.support.callers import Loader, results, spawn
 from tests.support.internals import wait_for_waiters
 from tests.support.layers import add_layer, sets, warnings_in
@@ -40,7 +41,7 @@ def test_the_caches_own_work_is_no_read_of_the_visitor(site, cache, monkeypatch)
     monkeypatch.setattr(caching, "summarize", lambda *a: summaries.append(summarize(*a)) or b"")
     serve(site, "{{ part }}", context=lambda r: {"part": lambda: cache.remember("k", 60, str)})
     site.visitor().get()
-    assert summaries == [b""]
+    assert [each and load_summary(each).inputs for each in summaries] in ([b""], [()])
 
 
 def loads_user(request):

@@ -122,6 +122,19 @@ def test_one_that_writes_runs_for_each_visit(site):
     assert Group.objects.count() == 3
 
 
+def test_what_one_leaves_on_the_request_is_there_for_each_visit(site):
+    def view(request):
+        def name_page():
+            request.title = "Teas"
+            return ""
+
+        with_fragment("{{ name_page }}", name_page=name_page)(request)
+        return HttpResponse(getattr(request, "title", ""))
+
+    site.route(view)
+    assert [site.get().text for _ in range(3)] == ["Teas"] * 3
+
+
 def pops(request):
     return {"notice": request.session.pop("notice", "")}
 
