@@ -1,7 +1,7 @@
 """Rebuild an expired cache key once, not once per request."""
 
 from django_stampede.backends.aliases import get_cache
-from django_stampede.core.capture import add_tags
+from django_stampede.core.capture import add_tags, expires_at
 from django_stampede.core.entry import EntryInfo
 from django_stampede.decorators import cache_exempt, cache_flexible
 from django_stampede.exceptions import (
@@ -40,6 +40,7 @@ __all__ = [
     "cache_exempt",
     "cache_flexible",
     "depends_on",
+    "expires_at",
     "get_cache",
     "invalidate_fragment",
     "invalidate_pages",

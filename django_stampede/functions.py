@@ -9,6 +9,7 @@ A sync caller runs it with `drive()`, which needs no event loop.
 import copy
 import dataclasses
 import functools
+import glob
 import inspect
 import types
 from collections.abc import Awaitable, Callable, Generator
@@ -20,6 +21,7 @@ from django.core.cache import DEFAULT_CACHE_ALIAS
 from django_stampede import conf
 from django_stampede.backends import writes
 from django_stampede.backends.aliases import get_cache_unless_dummy
+from django_stampede.backends.transactions import on_commit
 from django_stampede.closures import Closure, closure_of
 from django_stampede.conf.lifetimes import Seconds, TtlOrWindows
 from django_stampede.core.handle import Handle
@@ -35,7 +37,7 @@ from django_stampede.core.options import (
 from django_stampede.core.tags import Tags, parse_tags
 from django_stampede.keying import Unkeyable, digest, dotted_name, spell
 from django_stampede.localized import fetch_localized, refresh_localized
-from django_stampede.runtime.executors import drive, is_async
+from django_stampede.runtime.executors import BLOCKING, drive, is_async
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -136,6 +138,14 @@ class Memoized(Generic[P, R]):
     async def ainvalidate(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         await self._perform(self._remove, args, kwargs, awaiting=True)
 
+    def invalidate_all(self) -> Any:
+        """Drop the results for all arguments. It scans the cache, so calls pay nothing for it."""
+        drive(self._remove_all(awaiting=False))
+        return _AlreadyDone() if self._is_async else None
+
+    async def ainvalidate_all(self) -> None:
+        await self._remove_all(awaiting=True)
+
     def _run(
         self, action: Callable[..., Awaitable[Any]], args: CallArgs, kwargs: CallKwargs
     ) -> Any:
@@ -227,6 +237,26 @@ class Memoized(Generic[P, R]):
     async def _remove(self, handle: Handle, name: str, args: CallArgs, kwargs: CallKwargs) -> None:
         key = await handle.key(name, self._options.version)
         await writes.remove(handle, key)
+
+    async def _remove_all(self, awaiting: bool) -> None:
+        backend = get_cache_unless_dummy(self._options.cache)
+        if backend is None:
+            return
+        handle = backend.handle(awaiting)
+        names = f"{glob.escape(self._name)}:*"
+        make_pattern = functools.partial(backend.key_pattern, names, self._options.version)
+        pattern = await handle.naming(make_pattern)
+        if names not in pattern:
+            raise TypeError(
+                f"{self._name}.invalidate_all() cannot find its keys, as the cache's KEY_FUNCTION "
+                "rewrites them. Give @memoize a tag, and invalidate that."
+            )
+
+        def repeat() -> None:
+            drive(handle.on(BLOCKING).store.remove_matching(pattern, backend.scan_batch))
+
+        await handle.executor.call(functools.partial(on_commit, repeat))
+        await handle.store.remove_matching(pattern, backend.scan_batch)
 
     def __reduce__(self) -> Any:
         """Pickle by name, as functions and methods are."""

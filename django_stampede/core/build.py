@@ -26,8 +26,9 @@ from django_stampede.core.capture import (
     note_part,
     running_builds,
 )
-from django_stampede.core.drafts import Encoded, encode, keys_behind
+from django_stampede.core.drafts import Encoded, encode, expiry_of, keys_behind
 from django_stampede.core.entry import LAGGING
+from django_stampede.core.expiry import with_expiry
 from django_stampede.core.flights import FlightResult
 from django_stampede.core.handle import Handle, Runtime
 from django_stampede.core.key_checks import keys_are_unchanged
@@ -375,7 +376,10 @@ class Build:
     async def _pin_added_tags(self) -> None:
         """Add the tags of `add_tags()` to the snapshot, as they were before the callback."""
         handle = self._lease.handle
-        tags = self._capture.added_tags
+        capture = self._capture
+        # A value takes on no other tag of its parts, nor does anything those of another cache.
+        capture.added_tags = with_expiry(capture.added_tags, expiry_of(capture))
+        tags = capture.added_tags
         if not (tags and self._lease.is_held):
             return
         try:

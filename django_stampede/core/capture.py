@@ -18,10 +18,12 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from datetime import datetime
 from typing import Any, Literal, Protocol
 
 from django_stampede.core.database import DatabaseUse, Write
 from django_stampede.core.entry import STALE_PART, Entry
+from django_stampede.core.expiry import with_expiry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.key_use import Content, KeyUse
 from django_stampede.core.keys_read import CacheKey, KeysRead
@@ -329,3 +331,16 @@ def add_tags(*tags: str) -> None:
     if capture is not None:
         with _adding_tags.current:
             capture.added_tags = parse_tags(capture.added_tags + checked)
+
+
+def expires_at(when: datetime) -> None:
+    """End what is being built, and all that is built around it, at this time at the latest.
+
+    It is not served stale after that. Outside a build it does nothing.
+    """
+    if not isinstance(when, datetime):
+        raise TypeError(f"expires_at() takes a datetime, not {when!r}.")
+    capture = innermost_build()
+    if capture is not None:
+        with _adding_tags.current:
+            capture.added_tags = with_expiry(capture.added_tags, when.timestamp())

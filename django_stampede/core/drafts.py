@@ -1,11 +1,13 @@
 """From what a callback gave to the entry that is stored."""
 
 import logging
+import math
 import time
 from typing import NamedTuple
 
 from django_stampede.core.capture import Capture, current_request
 from django_stampede.core.entry import STALE_PART, Entry
+from django_stampede.core.expiry import expiry_in, expiry_tag
 from django_stampede.core.handle import Runtime
 from django_stampede.core.key_use import KeyUse
 from django_stampede.core.keys_read import MAX_KEYS, UNKNOWN_VALUE, CacheKey, KeysRead
@@ -53,7 +55,22 @@ def encode(
         fresh = -_stale_for(replaced)
         flags |= STALE_PART
     stored = runtime.codec.prepare(draft.value, current_request())
+    expiry = expiry_of(capture)
+    if expiry < math.inf and draft.tracked:  # a marker shows nothing that could expire
+        left = expiry - time.time()
+        fresh = min(fresh, left)
+        total = min(total, max(left, 0))
+        if left <= 0:  # it must be invalid too, or callers who came since would be handed it
+            tags[expiry_tag(expiry)] = UNKNOWN
     return Encoded(draft.value, runtime.codec.entry(stored, flags, fresh, tags), total, draft)
+
+
+def expiry_of(capture: Capture) -> float:
+    """The earliest `expires_at()` of a build and of its parts, or infinity."""
+    if not (capture.added_tags or capture.tags):
+        return math.inf
+    of_parts = (tag for tags in list(capture.tags.values()) for tag in list(tags))
+    return expiry_in((*capture.added_tags, *of_parts))
 
 
 def keys_behind(runtime: Runtime, capture: Capture, inherits: bool, name: str) -> KeysRead | None:

@@ -181,9 +181,12 @@ class Entry:
     def is_fresh(self, now: float, stale_flags: int = MARKED_STALE) -> bool:
         return now < self.fresh_until and not (self.flags & stale_flags or self.outdated)
 
+    def lacks_any(self, tags: Iterable[str]) -> bool:
+        return any(tag not in self.tags and not tag.startswith(PATH_TAG_PREFIX) for tag in tags)
+
     def checked(self, current: Mapping[str, bytes | None], named: Iterable[str] = ()) -> "Entry":
         """The entry as its tags' current generations leave it. It must have the named tags."""
-        invalid = any(tag not in self.tags and not tag.startswith(PATH_TAG_PREFIX) for tag in named)
+        invalid = self.lacks_any(named)
         outdated = {}
         for tag, stored in self.tags.items():
             # A missing generation counts as a change, which is what makes eviction safe.

@@ -7,6 +7,7 @@ from typing import Any
 
 from django_stampede.core.capture import note_hit, note_part, open_captures
 from django_stampede.core.entry import LAGGING, Entry
+from django_stampede.core.expiry import expiry_in
 from django_stampede.core.handle import Handle
 from django_stampede.core.options import TRY_ANYWAY, Options
 from django_stampede.core.reader import read_entries, read_entry, undecodable
@@ -85,8 +86,10 @@ def _classify(
     if entry is None or entry.invalid:
         return Missing(entry)
     fresh = entry.is_fresh(time.time(), options.stale_flags)
-    if not (fresh or options.serves_stale or entry.is_backing_off()):
-        return Missing(entry)
+    if not fresh:
+        may_be_stale = options.serves_stale or entry.is_backing_off()
+        if not may_be_stale or (entry.tags and expiry_in(entry.tags) <= time.time()):
+            return Missing(entry)
     try:
         value = handle.runtime.codec.value(entry)
     except Exception as error:

@@ -418,7 +418,7 @@ class _Rebuild:
 
     def _is_usable(self, key: str, entry: Entry) -> bool:
         options = self._options
-        if options.force or entry.invalid or any(tag not in entry.tags for tag in options.tags):
+        if options.force or entry.invalid or entry.lacks_any(options.tags):
             return False
         seen = self._missing[key]
         if seen and seen.fingerprint == entry.fingerprint:

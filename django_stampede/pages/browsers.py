@@ -1,11 +1,15 @@
 """`browser_ttl`: letting browsers and proxies keep a page, for those whom we would give it to."""
 
+import time
+
 from django.conf import settings
 from django.http import HttpResponseBase
 from django.utils import timezone
 from django.utils.cache import patch_cache_control, patch_vary_headers
 
 from django_stampede.conf.pages import DEFAULT_BYPASS_HEADERS, site_settings
+from django_stampede.core.entry import Entry
+from django_stampede.core.expiry import expiry_in
 from django_stampede.hooks.request import header_name
 from django_stampede.pages.headers import make_private
 from django_stampede.pages.stored import Page
@@ -15,8 +19,11 @@ from django_stampede.visitor.audience import ATTRIBUTE, can_differ
 from django_stampede.visitor.inputs import LAZY
 
 
-def allow_caching(visit: Visit, page: Page, response: HttpResponseBase) -> None:
-    patch_cache_control(response, max_age=visit.policy.browser_ttl)
+def allow_caching(
+    visit: Visit, page: Page, response: HttpResponseBase, entry: Entry | None
+) -> None:
+    left = expiry_in(entry.tags if entry else ()) - time.time()  # infinite without `expires_at()`
+    patch_cache_control(response, max_age=int(max(min(visit.policy.browser_ttl, left), 0)))
     headers = selecting_headers(visit, page)
     if headers is None:
         make_private(response)

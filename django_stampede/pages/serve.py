@@ -148,7 +148,7 @@ async def _page_response(visit: Visit, outcome: Outcome) -> HttpResponseBase:
     if asked_session and getattr(request, "session", None) is not None:
         request.session.accessed = True  # SessionMiddleware then adds the Vary of a render
     if page and browser_ttl:
-        browsers.allow_caching(visit, page, response)
+        browsers.allow_caching(visit, page, response, outcome.entry)
     response = conditional(request, response)
     if page and outcome.entry and not outcome.pending:
         # Browsers take the age off max-age, and `browser_ttl` counts from now.
