@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from django.contrib.auth.context_processors import PermWrapper
 from django.http import HttpRequest
+from django.template import engines
 from django.utils.functional import Promise
 from jinja2 import Undefined
 from jinja2.environment import TemplateModule
@@ -15,13 +16,16 @@ from django_stampede.core.capture import Capture
 from django_stampede.fragments.body import stand_ins_for
 from django_stampede.fragments.caching import Fragment, SharedOutput
 from django_stampede.fragments.effects import sizes_in
+from django_stampede.fragments.processors import note_reads_behind
 from django_stampede.holes.collector import HoleCollector, note_hole_in_place
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import Holes, splice
 from django_stampede.holes.tokens import Tokens
 from django_stampede.hooks import private
+from django_stampede.hooks.context import LookUps
 from django_stampede.visitor import secrets
+from django_stampede.visitor.inputs import PROCESSORS_GAVE
 
 
 class CompiledBlock(NamedTuple):
@@ -41,6 +45,8 @@ class JinjaBody:
         self._context = context
         self.request: HttpRequest | None = private.unwrap_drf_request(request)
         self.line = block.line
+        if self.request and self._processors():
+            vars(self.request)[PROCESSORS_GAVE] = frozenset(context.parent)
 
     def render_in_place(self) -> str:
         return str(self._block.call(None, *self._block.variables.values()))
@@ -54,6 +60,8 @@ class JinjaBody:
         with collector:
             self._read_what_cannot_be_watched()
             output = str(self._block.call(None, *self._watched_variables()))
+        if request:
+            note_reads_behind(self._processors(), self._context.parent, request, self._looked_up())
         text, places = collector.markers.cut(output)
         if tokens:
             text, places = tokens.cut(text, places)
@@ -78,14 +86,30 @@ class JinjaBody:
         variables = self._block.variables
         return list((variables | stand_ins_for(variables, self.request)).values())
 
+    def _sees_all_variables(self) -> bool:
+        block = self._block
+        return block.uses_other_templates or any(map(_sees_context, block.variables.values()))
+
+    def _processors(self) -> Sequence[Callable[[HttpRequest], Any]]:
+        """The context processors of the Django backend that this environment belongs to."""
+        for backend in engines.all():
+            if getattr(backend, "env", None) is self._context.environment:
+                return getattr(backend, "template_context_processors", ())
+        return ()
+
+    def _looked_up(self) -> LookUps:
+        variables = self._block.variables
+        missing = {name for name in variables if issubclass(type(variables[name]), Undefined)}
+        found = set(self._context.parent) if self._sees_all_variables() else set()
+        return LookUps(found | (variables.keys() - missing), missing)
+
     def _read_what_cannot_be_watched(self) -> None:
         """An included template or a macro finds its variables by itself, past our watched forms.
 
         So count each variable that holds a loaded user or the headers as read. A lazy user needs no
         watched form, and is not among them.
         """
-        block = self._block
-        if not (block.uses_other_templates or any(map(_sees_context, block.variables.values()))):
+        if not self._sees_all_variables():
             return
         for stand_in in stand_ins_for(self._context.get_all(), self.request).values():
             if issubclass(type(stand_in), Mapping):

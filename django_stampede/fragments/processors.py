@@ -5,7 +5,7 @@ one of their variables, they are run once more, to see what that variable is mad
 """
 
 import contextvars
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -36,7 +36,19 @@ def remember_what_they_gave(context: Context, request: HttpRequest) -> None:
 
 def note_reads_of_processors(context: Context, request: HttpRequest, looked_up: LookUps) -> None:
     """They count as reads by the builds that are open."""
-    processors = _sites_processors(context)
+    processors = context.template.engine.template_context_processors if context.template else ()
+    given = dict(private.processor_output(context) or {})
+    note_reads_behind(processors, given, request, looked_up)
+
+
+def note_reads_behind(
+    all_processors: Iterable[Callable[[HttpRequest], Any]],
+    given: Mapping[str, object],
+    request: HttpRequest,
+    looked_up: LookUps,
+) -> None:
+    """The same for any template engine. `given` has the processors' variables."""
+    processors = [each for each in all_processors if not each.__module__.startswith("django.")]
     if not processors:
         return
     watch = watch_of(request)
@@ -44,7 +56,6 @@ def note_reads_of_processors(context: Context, request: HttpRequest, looked_up: 
         if name.isidentifier() and name[0] != "_":
             watch.note("variable", name)
 
-    given = dict(private.processor_output(context) or {})
     names = {n for n in looked_up.found - _COVERED if not _is_watched(given.get(n), request)}
     # The last processor that gives a name wins.
     while names and processors:
@@ -54,11 +65,6 @@ def note_reads_of_processors(context: Context, request: HttpRequest, looked_up: 
         names -= gave
         for kind, name in inputs if gave else ():
             watch.note(kind, name)
-
-
-def _sites_processors(context: Context) -> list[Callable[[HttpRequest], Any]]:
-    processors = context.template.engine.template_context_processors if context.template else ()
-    return [each for each in processors if not each.__module__.startswith("django.")]
 
 
 def _is_watched(value: object, request: HttpRequest) -> bool:

@@ -10,6 +10,7 @@ from django.contrib.auth.models import User
 from django.http import HttpResponse
 from django.middleware.csrf import get_token
 from django.template.backends.jinja2 import Template
+from django.template.loader import render_to_string
 from django.test import Client, RequestFactory
 from jinja2.sandbox import SandboxedEnvironment
 
@@ -239,3 +240,34 @@ def test_an_uncached_render_skips_it(site, serve_page):
     load.value = "new"
     with pytest.raises(AssertionError, match="-new"):
         assert_same_as_uncached(Client(), "/page/")
+
+
+def personal(request):
+    staff = {"banner": "staff"} if request.user.username == "ann" else {}
+    return {"name": request.user.username or "guest", **staff}
+
+
+def plain(request):
+    return {"shop": "lamps"}
+
+
+@pytest.mark.parametrize(
+    ("body", "shown", "runs"),
+    [
+        ("{{ name }}", ["guest", "ann", "bob", "guest"], 3),
+        ("{% include 'name.html' %}", ["guest", "ann", "bob", "guest"], 3),
+        ("{{ banner }}", ["", "staff", "", ""], 2),
+        ("{{ shop }}", ["lamps"] * 4, 1),
+    ],
+)
+def test_what_a_context_processor_read_counts(site, settings, tmp_path, body, shown, runs):
+    (tmp_path / "name.html").write_text("{{ name }}")
+    (tmp_path / "page.html").write_text(tag("{{ load() }}" + body))
+    processors = [f"{__name__}.personal", f"{__name__}.plain"]
+    options = {"extensions": [EXTENSION], "context_processors": processors}
+    backend = "django.template.backends.jinja2.Jinja2"
+    settings.TEMPLATES = [{"BACKEND": backend, "DIRS": [tmp_path], "OPTIONS": options}]
+    load = Loader("")
+    site.route(lambda r: HttpResponse(render_to_string("page.html", {"load": load}, r)))
+    texts = [site.visitor(name).get().text for name in (None, "ann", "bob", None)]
+    assert (texts, load.runs) == (shown, runs)
