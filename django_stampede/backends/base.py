@@ -78,6 +78,8 @@ class Backend(BaseCache):
             # Two threads may each make a runtime here. A new one has no threads or connections yet,
             # so the spare is simply dropped, and both use the one that was stored first.
             runtime = _runtimes.get(identity) or _runtimes.setdefault(identity, self._new_runtime())
+            if runtime.settings.max_concurrent_rebuilds and runtime.backlog:
+                runtime.census.start()
             shared = runtime.stores, self._key, self._has_own_keys()
             self._handles = Handle(runtime, BLOCKING, *shared), Handle(runtime, AWAITING, *shared)
             self._pid = identity[0]
@@ -95,13 +97,16 @@ class Backend(BaseCache):
         """A runtime with this backend's stores, and the fallback store that ON_OUTAGE asks for."""
         emit = Emitter(type(self), self._alias())
         storage = self._storage(settings, emit)
-        if settings.on_outage != "memory" or isinstance(storage.stores.blocking, MemoryStore):
+        if settings.on_outage == "raise" or isinstance(storage.stores.blocking, MemoryStore):
             return Runtime(settings, emit, storage, LeaseOnlyStore(storage.wakeups))
-        size = (settings.local or conf.LocalSettings()).max_bytes
-        memory = OutageMemory(storage.wakeups, size, settings.outage_ttl)
+        memory = None
+        if settings.on_outage == "memory":
+            size = (settings.local or conf.LocalSettings()).max_bytes
+            memory = OutageMemory(storage.wakeups, size, settings.outage_ttl)
+        fallback = memory or LeaseOnlyStore(storage.wakeups)
         outage = Outage(storage.stores.blocking, memory)
         stores = Stores(*(OutageAwareStore(store, outage) for store in storage.stores))
-        return Runtime(settings, emit, storage._replace(stores=stores), memory, outage)
+        return Runtime(settings, emit, storage._replace(stores=stores), fallback, outage)
 
     def _storage(self, settings: conf.Settings, emit: Emitter) -> Storage:
         """Make the stores and the codec. It is called once for each runtime."""
@@ -161,6 +166,7 @@ def _shut_down() -> None:
 def _discard(identity: tuple[int, str]) -> None:
     """Stop a runtime's threads and close its connections. The next call makes a new one."""
     if runtime := _runtimes.pop(identity, None):
+        runtime.census.close()
         if runtime.tracker:
             runtime.tracker.shut_down()
         if runtime.counter:

@@ -1,8 +1,8 @@
 """Overwriting, invalidating and inspecting entries.
 
 An invalidation has two hazards. Inside a transaction it comes too early, so `_invalidate` repeats
-it after the commit. And Redis may be away, so with ON_OUTAGE "memory", `_now_or_later` makes it in
-the memory and leaves it in the backlog.
+it after the commit. And Redis may be away, so `_now_or_later` makes it in the fallback store
+and leaves it in the backlog.
 """
 
 import math
@@ -45,7 +45,7 @@ async def put(handle: Handle, name: str, key: str, value: object, options: Optio
         note_write(runtime, name, key, raw if total else None)
         await snapshot.settle(store, (), total)
 
-    await _now_or_later(handle, write, [key], ())
+    await _now_or_later(handle, write, [key], (), is_write=True)
 
 
 async def overwrite(
@@ -110,14 +110,21 @@ async def invalidate_tags_starting_with(
     only: TagFilter = bool,
     surrogate_keys: Sequence[str] = (ALL_PAGES,),
 ) -> None:
-    """Invalidate every tag with one of these prefixes, now and after an open transaction.
+    """Invalidate every tag with one of these prefixes, now and after an open transaction."""
 
-    The backlog holds whole names and no prefixes, so this raises if the server is away.
-    """
+    async def now_or_later(handle: Handle) -> None:
+        backlog = handle.runtime.backlog
+        try:
+            await handle.store.invalidate_tags_starting_with(prefixes, soft, only)
+        except Exception as error:
+            if not (backlog and handle.store.is_unavailable(error)):
+                raise
+            backlog.begin(prefixes=prefixes)  # without `only`, so it may drop more than it must
+            await handle.in_outage().store.invalidate_tags_starting_with(prefixes, soft, only)
 
     async def change(handle: Handle) -> None:
         try:
-            await handle.store.invalidate_tags_starting_with(prefixes, soft, only)
+            await now_or_later(handle)
         finally:
             purge(surrogate_keys)
 
@@ -142,9 +149,14 @@ async def _invalidate(
 
 
 async def _now_or_later(
-    handle: Handle, change: Change[T], keys: Sequence[str], tags: Sequence[str]
+    handle: Handle,
+    change: Change[T],
+    keys: Sequence[str],
+    tags: Sequence[str],
+    *,
+    is_write: bool = False,
 ) -> T:
-    """Make the change. If Redis is away and there is a backlog, make it in the memory instead.
+    """Make the change. If Redis is away and there is a backlog, make it in the fallback store.
 
     Its keys and tags then wait in the backlog, to be removed from Redis when that is back.
     """
@@ -156,7 +168,7 @@ async def _now_or_later(
         backlog.check(keys, tags)
         return await change(handle)
     except Exception as error:
-        if not handle.store.is_unavailable(error):
+        if not handle.store.is_unavailable(error) or (is_write and handle.is_refused_write()):
             raise
     return await change(handle.in_outage(keys, tags))
 

@@ -37,7 +37,7 @@ from django_stampede.core.lease import Lease, VersionsAtStart, pin_time
 from django_stampede.core.loaders import Answer, Declined, Loader
 from django_stampede.core.options import TRY_ANYWAY, Options
 from django_stampede.core.permits import Permit
-from django_stampede.core.store import Failure, Step, Store
+from django_stampede.core.store import MAX_OVERLAPPING, Failure, Step, Store
 from django_stampede.core.tables_read import TablesRead
 from django_stampede.core.tags import Snapshot
 from django_stampede.core.tracker import LedgerAtStart
@@ -54,6 +54,11 @@ LONGEST_ERROR = 200
 FAILURES_BEFORE_REFUSAL = 3
 FAILURE_COUNTS_FOR = 10.0
 REFUSAL = 1.0
+# A page's failure that took this long counts twice. Its waiters hold workers that other pages need.
+SLOW_FAILURE = 1.5
+# A page that was outdated as it rendered may overlap its runs for this long, or for this many runs.
+OVERLAP_FOR = 2.0
+OVERLAP_FOR_RUNS = 5
 Refresh = Literal["background", "inline"]
 OnDone = Callable[[Mapping[str, FlightResult]], object]
 # While one of these returns True, no result is stored or shared. See `ops/sandbox.py`.
@@ -71,10 +76,10 @@ def refuse_recursion(runtime: Runtime, loader: Loader, keys: Iterable[str]) -> N
                 )
 
 
-def permit_for(handle: Handle, options: Options) -> Permit | None:
+def permit_for(handle: Handle, options: Options, view: str = "") -> Permit | None:
     """None without a cap. A nested build needs none either: it would queue behind its caller."""
     is_capped = handle.runtime.settings.max_concurrent_rebuilds and not running_builds()
-    return Permit(handle, options) if is_capped else None
+    return Permit(handle, options, view) if is_capped else None
 
 
 def log_failed_refresh(name: str, error: Exception) -> None:
@@ -307,7 +312,8 @@ class Build:
         if self._shows_uncommitted_rows or (self._head_start and len(encoded) < len(self.keys)):
             await self._release(Declined())
 
-        can_be_fenced = self._lease.is_held and not self._lease.handle.is_fallback
+        has_lease = self._lease.is_held and not self._lease.is_extra
+        can_be_fenced = has_lease and not self._lease.handle.is_fallback
         sent_at = clock()
         written: set[str] = set()
         try:
@@ -320,6 +326,9 @@ class Build:
             self._go_on_without_storing(error)
             can_be_fenced = False
         await self._lease.return_permit()
+        if has_lease and self._loader.may_overlap and not self._is_refresh:
+            lost = [key for key in encoded if key not in written or encoded[key].entry.invalid]
+            await self._allow_overlap(lost)
 
         self._encoded = encoded
         answers = {}
@@ -335,6 +344,16 @@ class Build:
             is_fenced = can_be_fenced and not is_written
             self.runtime.emit("fenced" if is_fenced else "rebuilt", self._loader.names[key], took)
         return answers
+
+    async def _allow_overlap(self, keys: Sequence[str]) -> None:
+        """This run left nothing usable for these keys, and the next is likely to fare the same."""
+        store = self._lease.handle.store
+        took = clock() - self._began_at
+        ttl = max(OVERLAP_FOR, OVERLAP_FOR_RUNS * took)
+        for key in keys:
+            with suppress(Exception):  # its callers then wait as usual
+                store.check([key])
+                await store.allow_overlap(key, took / MAX_OVERLAPPING, ttl)
 
     def _go_on_without_storing(self, error: Exception) -> None:
         """The commit has failed. The caller still gets the value that it paid for."""
@@ -503,7 +522,9 @@ class Build:
         if isinstance(error, Exception) and not (isinstance(error, Declined) or self._is_orphan):
             text = f"{type(error).__name__}: {error}"[:LONGEST_ERROR]
             counts_for = 0 if self._loader.shares_errors else FAILURE_COUNTS_FOR
-            failure = Failure(text, error_ttl, self._snapshot.basis, counts_for)
+            is_slow = clock() - self._began_at >= SLOW_FAILURE and not self._is_refresh
+            counts_as = 2 if is_slow and self._loader.view else 1
+            failure = Failure(text, error_ttl, self._snapshot.basis, counts_for, counts_as)
         endings = await self._lease.release(failure)
         await self._lease.return_permit()
         self._yield_to_waiters(key for key, ending in endings.items() if ending.waited)
@@ -523,5 +544,5 @@ class Build:
         # Race: this run left nothing usable, so another process's waiter and our own next caller
         # both claim again. Ours needs no wake-up, and would win every time. So it pauses first.
         # Test: test_a_process_that_left_nothing_lets_a_waiting_one_go_first
-        for key in keys:
+        for key in () if self._lease.overlaps else keys:  # then neither has to lose
             self.runtime.yields_until.put(key, clock() + YIELD_FOR)

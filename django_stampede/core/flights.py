@@ -55,6 +55,10 @@ class Flight:
     def is_joinable(self, now: float) -> bool:
         return self._joinable and self.expires > now
 
+    def close(self) -> None:
+        """Whoever comes from now on leads a flight of their own."""
+        self._joinable = False
+
     def finish(self, result: FlightResult | None) -> None:
         """With no result the followers go round again, and one of them leads."""
         self._result = result

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from django_stampede.conf import InvalidSettings, Settings
+from django_stampede.core.census import Census
 from django_stampede.core.codec import Codec
 from django_stampede.core.counts import Counter
 from django_stampede.core.database import UncommittedTest
@@ -61,7 +62,7 @@ class Runtime:
         self.emit = emit
         self.codec, self.wakeups, self.stores, self.disconnect = storage
         self.fallback = Stores(fallback, fallback)  # for as long as the server is away
-        self.backlog = backlog  # with ON_OUTAGE "memory"
+        self.backlog = backlog  # None with ON_OUTAGE "raise"
         self.tracker: Tracker | None = None  # where writes are reported to this cache
         self.counter = Counter(self.stores.blocking) if settings.stats else None
         # The name by which other caches' entries know this one. Not every backend is in CACHES.
@@ -69,6 +70,7 @@ class Runtime:
         # The core cannot ask Django, so the backend replaces these two.
         self.find_cache: Callable[[str], Runtime | None] = lambda alias: None
         self.shows_uncommitted_rows: UncommittedTest = lambda own, around: False
+        self.census = Census(self.stores.blocking)
         self.flights = Flights(settings.max_rebuild, self.wakeups)
         self.renewer = Renewer()
         self.scheduler = Scheduler(settings)
@@ -92,6 +94,7 @@ class Runtime:
         return InvalidSettings(f'CACHES["{self.emit.alias}"]["STAMPEDE"]', [problem])
 
     def shut_down(self) -> None:
+        self.census.close()
         self.scheduler.finish(EXIT_GRACE)
         self.renewer.abandon()
         if self.tracker:
@@ -139,10 +142,16 @@ class Handle:
         """
         if not (options.on_outage is OnOutage.FALL_BACK and self.store.is_unavailable(error)):
             raise error
+        if options.force and self.is_refused_write():
+            raise error
         overwritten = dict.fromkeys(keys if options.force else (), b"")
         handle = self.in_outage(overwritten)
         drive(handle.store.write(overwritten, 0))
         return handle
+
+    def is_refused_write(self) -> bool:
+        """After a failed write: the server is there but full, and no memory takes the value."""
+        return self.runtime.settings.on_outage != "memory" and not self.store.has_outage
 
     def in_outage(self, keys: Iterable[str] = (), tags: Iterable[str] = ()) -> "Handle":
         if self.runtime.backlog:

@@ -112,6 +112,8 @@ class Lease:
         self.seen: Mapping[str, Entry | None] = {}  # what the caller found under each key
         self.versions: VersionsAtStart | None = None  # if they came with the claim
         self.failures = 0  # the most that any key which it won has had in a row
+        self.overlaps = False  # these two are as in `Claim`
+        self.is_extra = False
 
         settings = handle.runtime.settings
         self._options = options
@@ -235,6 +237,8 @@ class Lease:
                 expires_at = sent_at + claim.left - EXPIRY_MARGIN
                 self._held[key] = _OldValue(seen[key].fingerprint, expires_at)
                 self.failures = max(self.failures, claim.failures)
+                self.overlaps |= claim.overlaps
+                self.is_extra |= claim.is_extra
         if permit and any(claim.verdict is Verdict.QUEUED for claim in answers):
             permit.is_queued = True
         elif permit and not self._held:

@@ -1,11 +1,13 @@
 """The ledger: when each table was last written, in stamps that only ever increase."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Protocol
 
 # The clock is kept where a tag of this name would be, so one read gets it along with a value.
 CLOCK = "{stampede.ledger}"
 STAMPS_PER_SECOND = 1_000_000
+# It is told for how many seconds the server was away, or None if only a connection had ended.
+Reconnected = Callable[[float | None], None]
 
 
 class Position(NamedTuple):
@@ -30,3 +32,9 @@ class LedgerStore(Protocol):
         self, known: Position, written: Collection[str], watched: Collection[str]
     ) -> News:
         """Stamp the written tables, and let writes to the watched ones move the clock from now."""
+
+    async def outdate_ledger(self, unless_within: float) -> bool:
+        """Stamp every table, unless that was done within these last seconds. True if it did."""
+
+    def on_reconnect(self, listener: Reconnected) -> None:
+        """Call it when contact with the ledger's server is back. It must not block."""

@@ -62,6 +62,10 @@ class Loader:
     computes_on_giving_up = False
     # False where a run on another thread finds its tenant by itself.
     needs_callers_context = True
+    # The view whose page it builds. The cap is shared out between views.
+    view = ""
+    # True where a few runs may overlap, if the key keeps changing faster than it can be built.
+    may_overlap = False
     # For the statistics: what it builds, and under which name if not the key's.
     kind: CountedKind = "values"
     counted_as = ""

@@ -2,9 +2,13 @@
 
 A permit is asked for with the claim, and goes back with the commit, so a free one costs no round
 trip. A caller that gets none waits in the store's queue, and holds no lease meanwhile.
+
+The store shares the permits out between views. A free one goes to the view that holds fewest, and
+the last one only to a view that holds none.
 """
 
 import os
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -19,8 +23,10 @@ from django_stampede.runtime.renewer import Renewal
 class Permit:
     """One caller's place: first in the queue, then among the holders."""
 
-    def __init__(self, handle: Handle, options: Options) -> None:
+    def __init__(self, handle: Handle, options: Options, view: str = "") -> None:
         self.token = f"permit:{os.urandom(12).hex()}"  # also the name under which it is woken
+        if view:
+            self.token += f"@{zlib.crc32(view.encode()):x}"
         self.is_queued = False
         self._options = options
         self._arrived = clock()
@@ -45,12 +51,18 @@ class Permit:
 
     def _terms(self) -> PermitTerms:
         runtime = self._handle.runtime
-        # In an outage no process knows of the others, so each runs one at a time.
-        limit = 1 if self._handle.is_fallback else runtime.settings.max_concurrent_rebuilds or 1
+        cap = runtime.settings.max_concurrent_rebuilds or 1
+        # In an outage no process hears from the others, so each keeps to its share.
+        limit = runtime.census.share_of(cap) if self._handle.is_fallback else cap
         rank = int(self._options.queues_last)
         age = clock() - self._arrived
         lease = runtime.settings.lease
         return PermitTerms(self.token, limit, lease, rank, age, runtime.has_had_permits)
+
+    def _fallback_terms(self) -> PermitTerms:
+        runtime = self._handle.runtime
+        share = runtime.census.share_of(runtime.settings.max_concurrent_rebuilds or 1)
+        return self._terms()._replace(limit=share)
 
     async def wait(self, longest: float) -> tuple[Handle, bool]:
         """Keep the place in the queue for one pause.
@@ -90,7 +102,7 @@ class Permit:
         # Race: Redis goes away while this build runs, and another caller asks the fallback store
         # for a permit. So both stores count this one.
         # Test: test_a_run_from_before_an_outage_counts_during_it
-        drive(runtime.fallback.blocking.renew_permits([self._terms()._replace(limit=1)]))
+        drive(runtime.fallback.blocking.renew_permits([self._fallback_terms()]))
         self._renewal = runtime.renewer.keep(PERMIT_HEARTBEAT, _renew, self, self._abandon)
 
     def forget(self) -> None:
@@ -102,7 +114,7 @@ class Permit:
         self._renewal = None
         runtime = self._handle.runtime
         runtime.renewer.drop(renewal)
-        drive(runtime.fallback.blocking.return_permit(self._terms()._replace(limit=1)))
+        drive(runtime.fallback.blocking.return_permit(self._fallback_terms()))
         if self._handle.is_fallback:
             # If the server came back during the run, the renewals have registered it there too.
             self._handle = self._handle.on_server()
@@ -126,9 +138,9 @@ def _renew(permits: Sequence[Permit]) -> list[bool]:
     """Renew all of a process's permits, in both stores. False for each that is past its time."""
     runtime = permits[0]._handle.runtime
     now = clock()
-    live = [permit._terms() for permit in permits if permit._renewed_until > now]
+    live = [permit._fallback_terms() for permit in permits if permit._renewed_until > now]
     if live:
-        drive(runtime.fallback.blocking.renew_permits([t._replace(limit=1) for t in live]))
+        drive(runtime.fallback.blocking.renew_permits(live))
         store = runtime.stores.blocking
         limit = runtime.settings.max_concurrent_rebuilds or 1
         store.check([store.permit_key()])

@@ -9,7 +9,8 @@ parts for each key:
 
 A result may be too old for a caller, who came after the key was invalidated. That caller goes
 another round. Any run that starts after a caller came is new enough, whatever is invalidated
-meanwhile. So a caller waits for the run that it found, and at most one more.
+meanwhile. So a caller waits for the run that it found, and at most one more. Where that keeps
+happening to a page, the store lets a few runs overlap, and the caller waits only for the new one.
 
 A single key is a batch of one. A caller first sees to the keys that it leads, and only then waits
 for those that it follows. It never waits while it holds a lease. So batches cannot deadlock.
@@ -91,7 +92,7 @@ class _Rebuild:
         self._deadline = self._arrived + self._options.wait
         # For each key: a run that started after this moment is new enough for the caller.
         self._since = dict.fromkeys(seen, self._arrived)
-        self._permit = permit_for(handle, self._options)  # None unless there is a cap
+        self._permit = permit_for(handle, self._options, loader.view)  # None without a cap
         self._has_claimed = False
         self._failed_runs = 0
         self._declined_runs = 0
@@ -203,6 +204,8 @@ class _Rebuild:
         self._handle = lease.handle
         self._has_claimed = True
         for key in keys:
+            if claims[key].overlaps:
+                self._leading[key].close()
             if claims[key].verdict is Verdict.HANDED:
                 self._take_hand_off(key, claims.pop(key), since[key], sent_at)
         return claims
@@ -218,7 +221,7 @@ class _Rebuild:
         for flight in flights.values():
             flight.restart_clock()
         if lease.permit:
-            self._permit = permit_for(self._handle, self._options)
+            self._permit = permit_for(self._handle, self._options, loader.view)
         results: dict[str, FlightResult] = {}
 
         def finish_flights(given: Mapping[str, FlightResult]) -> None:

@@ -163,7 +163,7 @@ async def _refresh(
     runtime = handle.runtime
     options = loader.options._replace(queues_last=in_background)
     won = []
-    lease = Lease(handle, options, permit_for(handle, options))
+    lease = Lease(handle, options, permit_for(handle, options, loader.view))
     # Nobody can follow these flights. They only show which thread the refresh needs.
     since = dict.fromkeys(stale, clock())
     flights, _ = runtime.flights.join(since, handle.executor.needs_thread(), alone=True)

@@ -27,6 +27,8 @@ FAILURE_MEMORY = 60.0
 # only pause for a few of these before it grants new ones.
 PERMIT_HEARTBEAT = 0.1
 PAUSE_AFTER_LOSS = 0.5
+# The most runs of one key at once, where they may overlap. claim.lua has the same number.
+MAX_OVERLAPPING = 4
 TagFilter = Callable[[str], bool]
 
 
@@ -52,6 +54,10 @@ class Claim(NamedTuple):
     error: str = ""
     basis: bytes = b""
     raw: bytes = b""  # HANDED: empty if a batch left the key out
+    # The key's runs may overlap. A caller who comes later claims for itself, and does not follow.
+    overlaps: bool = False
+    # WON, but another run has the lease. The result goes to the waiters, and is not stored.
+    is_extra: bool = False
 
 
 class Seen(NamedTuple):
@@ -99,6 +105,7 @@ class Failure(NamedTuple):
     error_ttl: float
     basis: bytes  # the tag generations under which it happened
     counts_for: float = 0.0  # how long it is counted even though there is no stale value
+    counts_as: int = 1  # this many failures in a row
 
 
 class Ending(NamedTuple):
@@ -207,6 +214,12 @@ class LeaseStore(Protocol):
         With a permit in the terms, the caller has that if it won any key, and otherwise not.
         """
 
+    async def allow_overlap(self, key: str, spacing: float, ttl: float) -> None:
+        """For `ttl`, a caller who came after the key's runs began may start another.
+
+        They start at least `spacing` apart, and MAX_OVERLAPPING go on at once.
+        """
+
     async def renew(self, leases: Sequence[tuple[str, Terms]]) -> list[bool]:
         """False for each that is gone, and that nobody waits for."""
 
@@ -239,6 +252,9 @@ class PermitStore(Protocol):
 
     async def renew_permits(self, permits: Sequence[PermitTerms]) -> None:
         """Count them as held, whatever the limit."""
+
+    async def count_processes(self, token: str, ttl: float) -> int:
+        """Count this process as alive for `ttl`, and return how many are."""
 
 
 class TagStore(Protocol):
@@ -280,7 +296,9 @@ class Backlog(Protocol):
     def check(self, keys: Iterable[str], tags: Iterable[str]) -> None:
         """Raise at once if the server of any of these is known to be down."""
 
-    def begin(self, keys: Iterable[str] = (), tags: Iterable[str] = ()) -> None:
+    def begin(
+        self, keys: Iterable[str] = (), tags: Iterable[str] = (), prefixes: Iterable[str] = ()
+    ) -> None:
         """Get the fallback store ready, and note these. Raises if there is no room for them."""
 
     def flush(self) -> None:

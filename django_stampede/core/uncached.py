@@ -33,9 +33,11 @@ class NoPermit(WaitTimeout):
     """The work never started."""
 
 
-async def run_under_cap(handle: Handle, options: Options, work: Callable[[], Awaitable[T]]) -> T:
+async def run_under_cap(
+    handle: Handle, options: Options, view: str, work: Callable[[], Awaitable[T]]
+) -> T:
     """Do the work once a permit is free. Raises NoPermit if none is within `options.wait`."""
-    permit = permit_for(handle, options)
+    permit = permit_for(handle, options, view)
     if permit is None:
         return await work()
     deadline = clock() + options.wait

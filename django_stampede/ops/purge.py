@@ -61,7 +61,7 @@ class PurgeStep:
                 f"Nothing to purge for {self.target}: {cache} is a DummyCache.", False
             )
         match = self.action() or PurgeMatch(True)
-        # With ON_OUTAGE "memory", a purge during an outage is only queued. It would be lost if
+        # A purge during an outage is only queued. It would be lost if
         # this process ended before Redis came back, so report it as a failure.
         outage = backend.handle().runtime.backlog
         if isinstance(outage, Outage) and outage.backlog:

@@ -65,12 +65,14 @@ class _PageLoader(Loader):
     kind = "pages"
     shares_errors = False
     computes_on_giving_up = True
+    may_overlap = True
 
     def __init__(
         self, visit: Visit, variant: VariantKey, old: Record | None, options: Options
     ) -> None:
         super().__init__({variant.key: visit.request.path}, options)
         self.counted_as = view_of(visit.request)
+        self.view = visit.view_name
         self._old = old
 
     def watching(self, capture: Capture) -> AbstractContextManager[object]:

@@ -84,7 +84,9 @@ async def respond(
         elif visit is None or outcome.kind == "bypass":
             if visit and outcome.counts_against_cap:
                 try:
-                    response = await run_under_cap(visit.builder, visit.options, run_view)
+                    response = await run_under_cap(
+                        visit.builder, visit.options, visit.view_name, run_view
+                    )
                 except NoPermit:
                     refused = Outcome("refused", reason="overloaded")
                     return await respond(request, run_view, refused, visit)

@@ -5,7 +5,7 @@ A call that finds Redis away moves to a fallback store in this process. ON_OUTAG
 - "compute" uses `LeaseOnlyStore`. Callbacks run one at a time for each key, and nothing is kept.
 - "memory" uses `OutageMemory`, which keeps values for a short time.
 
-With "memory", the memory and Redis must each learn of this process's changes:
+With either, Redis must learn of this process's changes, and so must the memory if there is one:
 
 1. `Outage.begin` turns the memory on, and fills it from the LOCAL tier.
 2. A change that Redis cannot take is made in the memory. Its keys and tags join the backlog, as
@@ -19,9 +19,9 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from redis import exceptions
 
@@ -43,6 +43,7 @@ MAX_BACKLOG = 100_000
 RETRY_INTERVAL = 0.1
 # Each attempt looks at the whole backlog, so the pause grows by a second for this many items.
 CHECKED_PER_SECOND = 20_000
+Read = Coroutine[Any, Any, T]
 StoreChange = Callable[[Store], Awaitable[T]]
 
 
@@ -63,6 +64,11 @@ class LeaseOnlyStore(MemoryStore):
         # Invalidations never reach this store, so it cannot tell whether the result is still good.
         # Report the lease as lost: a caller who arrived during the run then builds again.
         return [Ending(False, False)] * len(keys)
+
+    async def write(
+        self, values: Mapping[str, bytes], ttl: float | None, condition: store.Condition = "always"
+    ) -> int:
+        return await super().write(values, 0, condition)
 
 
 class OutageMemory(MemoryStore):
@@ -140,14 +146,14 @@ class OutageMemory(MemoryStore):
 
 
 class Removal(NamedTuple):
-    """A key or a tag to remove from Redis."""
+    """A key or a tag to remove from Redis, or all the tags that start with a prefix."""
 
     name: str
-    is_tag: bool
+    kind: Literal["key", "tag", "prefix"]
 
 
 def _removals(keys: Iterable[str], tags: Iterable[str] = ()) -> list[Removal]:
-    return [*(Removal(key, False) for key in keys), *(Removal(tag, True) for tag in tags)]
+    return [*(Removal(key, "key") for key in keys), *(Removal(tag, "tag") for tag in tags)]
 
 
 class Outage(RetrySet[Removal]):
@@ -156,7 +162,7 @@ class Outage(RetrySet[Removal]):
     An outage lasts from the first call that falls back until Redis has taken the whole backlog.
     """
 
-    def __init__(self, server: Any, memory: OutageMemory) -> None:
+    def __init__(self, server: Any, memory: OutageMemory | None) -> None:
         super().__init__("backlog")
         self.memory = memory
         self._server: RedisStore = server
@@ -166,17 +172,20 @@ class Outage(RetrySet[Removal]):
         """Raise at once if the server of any of these keys or tags is known to be down."""
         self._server.check([*keys, *map(self._server.tag_key, tags)])
 
-    def begin(self, keys: Iterable[str] = (), tags: Iterable[str] = ()) -> None:
-        """Turn the memory on, if it is off, and add these keys and tags to the backlog."""
-        removals = _removals(keys, tags)
+    def begin(
+        self, keys: Iterable[str] = (), tags: Iterable[str] = (), prefixes: Iterable[str] = ()
+    ) -> None:
+        """Turn the memory on, if it is off, and add these removals to the backlog."""
+        removals = [*_removals(keys, tags), *(Removal(each, "prefix") for each in prefixes)]
         with self._lock:
             new = sum(removal not in self.backlog for removal in removals)
             if len(self.backlog) + new > MAX_BACKLOG:
                 raise exceptions.ConnectionError(
                     f"Redis is away, and {MAX_BACKLOG:,} invalidations are already waiting for it."
                 )
-            if not self.memory.is_on:
+            if removals or self.memory:
                 self._start_retrying()
+            if self.memory and not self.memory.is_on:
                 drive(self.memory.clear())
                 for values, generations, age in self._server.local_copies():
                     self.memory.start_with(values, generations, age)
@@ -189,6 +198,8 @@ class Outage(RetrySet[Removal]):
         # deletes a key. The delete would find the memory still off, and the old copy would then be
         # served. So wait for the filling to end.
         # Test: test_a_delete_waits_for_the_memory_to_be_filled
+        if self.memory is None:
+            return
         with self._lock:
             if self.memory.is_on:
                 drive(change(self.memory))
@@ -215,7 +226,9 @@ class Outage(RetrySet[Removal]):
     def _can_arrive(self, removal: Removal) -> bool:
         """Whether the removal's server is up, as far as this process knows."""
         with suppress(*ERRORS):
-            if removal.is_tag:
+            if removal.kind == "prefix":  # its tags may be on any server
+                return not self._server.has_outage
+            if removal.kind == "tag":
                 self.check(keys=[], tags=[removal.name])
             else:
                 self.check(keys=[removal.name], tags=[])
@@ -224,12 +237,15 @@ class Outage(RetrySet[Removal]):
 
     async def _send(self, server: Store, wanted: Iterable[Removal]) -> None:
         with self._sending(wanted) as removals:
-            keys = {name: b"" for name, is_tag in removals if not is_tag}
-            tags = [name for name, is_tag in removals if is_tag]
+            keys = {name: b"" for name, kind in removals if kind == "key"}
+            tags = [name for name, kind in removals if kind == "tag"]
+            prefixes = tuple(name for name, kind in removals if kind == "prefix")
             if keys:
                 await server.write(keys, 0)
             if tags:
                 await server.invalidate_tags(tags, soft=False)
+            if prefixes:
+                await server.invalidate_tags_starting_with(prefixes, soft=False)
 
     def _attempt(self) -> bool:
         server = self._server
@@ -245,8 +261,9 @@ class Outage(RetrySet[Removal]):
 
     def _caught_up(self) -> None:
         # Other processes can invalidate again, and the memory would never hear of it.
-        self.memory.is_on = False
-        drive(self.memory.clear())
+        if self.memory:
+            self.memory.is_on = False
+            drive(self.memory.clear())
 
     def flush(self) -> None:
         """Make a last attempt, as the process exits."""
@@ -270,28 +287,40 @@ class OutageAwareStore:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._server, name)
 
+    @property
+    def last_change(self) -> object:
+        return self._server.last_change  # hits ask, and `__getattr__` is slow
+
     async def together(self, main: Step[T], /, *others: Step[object]) -> T:
         def outage_aware(step: Step[V]) -> Step[V]:
             return lambda server: step(OutageAwareStore(server, self._outage))
 
         return await self._server.together(outage_aware(main), *map(outage_aware, others))
 
-    async def get(self, key: str, source: store.Source) -> bytes | None:
-        if self._outage.backlog:
-            await self._outage.catch_up(self._server, [key])
-        return await self._server.get(key, source)
+    # A hit takes one of these three. They return the server's own coroutine, which is quicker.
 
-    async def get_with_clock(self, key: str, source: store.Source) -> Sequence[bytes | None]:
+    def get(self, key: str, source: store.Source) -> Read[bytes | None]:
         if self._outage.backlog:
-            await self._outage.catch_up(self._server, [key])
-        return await self._server.get_with_clock(key, source)
+            return self._after_backlog(lambda s: s.get(key, source), [key])
+        return self._server.get(key, source)
 
-    async def read(
+    def get_with_clock(self, key: str, source: store.Source) -> Read[Sequence[bytes | None]]:
+        if self._outage.backlog:
+            return self._after_backlog(lambda s: s.get_with_clock(key, source), [key])
+        return self._server.get_with_clock(key, source)
+
+    def read(
         self, keys: Sequence[str], tags: Sequence[str], source: store.Source
-    ) -> list[bytes | None]:
+    ) -> Read[list[bytes | None]]:
         if self._outage.backlog:
-            await self._outage.catch_up(self._server, keys, tags)
-        return await self._server.read(keys, tags, source)
+            return self._after_backlog(lambda s: s.read(keys, tags, source), keys, tags)
+        return self._server.read(keys, tags, source)
+
+    async def _after_backlog(
+        self, read: Step[T], keys: Sequence[str], tags: Sequence[str] = ()
+    ) -> T:
+        await self._outage.catch_up(self._server, keys, tags)
+        return await read(self._server)
 
     async def fingerprints(self, keys: Sequence[str], source: store.Source) -> list[bytes]:
         if self._outage.backlog:

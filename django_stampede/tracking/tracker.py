@@ -27,6 +27,7 @@ from django_stampede.tracking.copies import sites_checked
 from django_stampede.tracking.mirror import LedgerSnapshot, Mirror, Reading
 from django_stampede.tracking.policy import TrackPolicy
 from django_stampede.tracking.recording import TrackedBuild
+from django_stampede.tracking.recovery import Recovery
 from django_stampede.tracking.schema import ANY_TABLE, EVERYTHING
 from django_stampede.tracking.transactions import pending_writes, writing
 
@@ -74,6 +75,8 @@ class TableTracker:
         self._fallback_mirror = Mirror()
         self._backlog = UnsentTables(lambda: drive(self._sync(store)))
         self.first_contact = FirstContact(lambda: drive(self._sync(store)))
+        self._recovery = Recovery(lambda: drive(self._sync(store)))
+        store.on_reconnect(self._recovery.note_reconnect)
 
     @cached_property
     def policy(self) -> TrackPolicy:
@@ -111,8 +114,12 @@ class TableTracker:
         if store is self._fallback:
             return await self._fallback_mirror.sync(store, written, watch)
         sent_at = primitives.clock()
+        doubt = self._recovery.doubt
+        if doubt and await doubt.outdate(store):
+            _purge_proxies([EVERYTHING])
         with self._backlog.sending() as unsent:
             reply = await self._mirror.sync(store, {*written, *unsent}, watch)
+        self._recovery.settle(doubt)
         sites_checked.advance(sent_at)
         if written or unsent:
             _purge_proxies({*written, *unsent})
@@ -122,7 +129,7 @@ class TableTracker:
 
     def is_current(self, tables_read: TablesRead, clock: bytes | None) -> bool:
         # The backlog comes before the mirror, for the reason given in `_changed`.
-        if self._backlog.tables or writing.get():
+        if self._backlog.tables or self._recovery.doubt or writing.get():
             return False
         known = self._mirror.snapshot
         return (
@@ -151,7 +158,7 @@ class TableTracker:
         """Ask the ledger, unless the clock shows that the mirror is complete for these tables."""
         known = self._mirror.snapshot
         is_behind = clock != known.clock or not tables <= known.watched or self._backlog.tables
-        if is_behind or store is self._fallback:
+        if is_behind or self._recovery.doubt or store is self._fallback:
             await self._sync(store, watch=tables)
 
     def _judged(self, entry: Entry) -> Entry:

@@ -49,7 +49,18 @@ def anywhere(request, configure, deploy, start_server):
     return configure(deploy("locmem").config) if request.param == "locmem" else configure()
 
 
-def test_a_failing_page_is_no_herd(site, anywhere):
+def test_a_slow_failure_holds_its_waiters_for_only_one_more_render(site, anywhere, monkeypatch):
+    monkeypatch.setattr("django_stampede.core.build.SLOW_FAILURE", 0)
+    page = site.page(FailingQuery(), held=True)
+    burst = together(5, site.get)
+    wait_for_waiters(anywhere, 4)
+    page.finish()
+    assert Counter(answer.status_code for answer in results(burst)) == {500: 2, 503: 3}
+    assert [hasattr(r, "stampede_replay") for r in page.requests] == [False, True, False]
+
+
+def test_a_failing_page_is_no_herd(site, anywhere, monkeypatch):
+    monkeypatch.setattr("django_stampede.core.build.SLOW_FAILURE", 60)
     page = site.page(query := FailingQuery(), held=True)
     burst = together(30, site.get)
     wait_for_waiters(anywhere, 29)

@@ -7,7 +7,12 @@ import redis
 from django_stampede import invalidate_url
 from django_stampede.stores.redis import scripts
 from tests.support.callers import PATIENCE, Loader, eventually, never, results, spawn, together
-from tests.support.internals import forbid_commands, wait_for_followers, wait_for_holder
+from tests.support.internals import (
+    forbid_commands,
+    knows_of_an_outage,
+    wait_for_followers,
+    wait_for_holder,
+)
 from tests.support.proxy import Proxy
 from tests.support.site import Site, is_hit, template
 from tests.support.topologies import config_for
@@ -86,7 +91,7 @@ def test_a_waiter_computes_when_the_server_dies(cache, own):
     own.kill()
     assert waiter.result(10) == "own"
     load.finish()
-    assert isinstance(writer.exception(), DOWN)
+    assert writer.result() == "new"
 
 
 def test_a_restart_fences_a_rebuild_and_is_no_outage_for_idle_connections(cache, own, events):
@@ -102,8 +107,8 @@ def test_a_restart_fences_a_rebuild_and_is_no_outage_for_idle_connections(cache,
 
 
 @pytest.mark.parametrize("ignore", [False, True])
-def test_invalidations_and_locks_never_pretend(configure, own, ignore):
-    cache = configure(options={"IGNORE_EXCEPTIONS": ignore})
+def test_a_site_can_ask_for_invalidations_to_raise(configure, own, ignore):
+    cache = configure(options={"IGNORE_EXCEPTIONS": ignore}, ON_OUTAGE="raise")
     own.kill()
     for call in [
         lambda: cache.put("k", 1, 60),
@@ -111,11 +116,41 @@ def test_invalidations_and_locks_never_pretend(configure, own, ignore):
         lambda: cache.mark_stale("k"),
         lambda: cache.invalidate_tags("t"),
         lambda: invalidate_url("/"),
-        lambda: cache.lock("x", 5).get(never),
-        lambda: cache.lock("x", 5).block(1, never),
+        lambda: invalidate_url("/blog/*"),
     ]:
         with pytest.raises(DOWN):
             call()
+
+
+@pytest.mark.parametrize("ignore", [False, True])
+def test_locks_never_pretend(configure, own, ignore):
+    cache = configure(options={"IGNORE_EXCEPTIONS": ignore})
+    own.kill()
+    with pytest.raises(DOWN):
+        cache.lock("x", 5).get(never)
+    with pytest.raises(DOWN):
+        cache.lock("x", 5).block(1, never)
+
+
+def test_an_editors_changes_wait_for_the_server(cache, own, settings):
+    site = Site(settings, "decorator", is_async=False)
+    site.page(at="blog/post/")
+    site.get("/blog/post/")
+    keys = "tagged", "put", "refreshed", "marked"
+    for key in keys:
+        cache.remember(key, 60, lambda: "old", tags=key)
+    own.client().save()
+    own.kill()
+    cache.invalidate_tags("tagged")
+    cache.put("put", "unstored", 60)
+    assert cache.refresh("refreshed", 60, lambda: "unstored") == "unstored"
+    cache.mark_stale("marked")
+    invalidate_url("/blog/*")
+    assert cache.remember("put", 60, lambda: "computed") == "computed"
+    own.start()
+    eventually(lambda: not knows_of_an_outage(cache))
+    assert [cache.remember(key, 60, lambda: "new", tags=key) for key in keys] == ["new"] * 4
+    eventually(lambda: not is_hit(site.get("/blog/post/")), seconds=5)
 
 
 def test_inherited_methods_follow_ignore_exceptions(configure, own):

@@ -110,6 +110,15 @@ def pause_backlog_retries(monkeypatch):
     monkeypatch.setattr("django_stampede.stores.outage.Outage._retry", lambda self: None)
 
 
+def wait_until_counted(cache, processes):
+    """Until this process knows that so many share the cap."""
+    eventually(lambda: _runtime(cache).census._processes == processes)
+
+
+def is_recovering(cache):
+    return bool(_runtime(cache).tracker._recovery.doubt)
+
+
 def is_listening(cache):
     return _redis(cache).listen(str(cache.make_key("k")))
 
@@ -120,7 +129,7 @@ def knows_of_an_outage(cache):
 
 def forbid_commands(cache, monkeypatch):
     for store in _runtime(cache).stores:
-        monkeypatch.setattr(store, "_send", never)
+        monkeypatch.setattr(getattr(store, "_server", store), "_send", never)
 
 
 def count_thread_hops(monkeypatch):
@@ -153,3 +162,14 @@ def local_bytes(cache):
 
 def location_and_params(cache):
     return cache._server, cache._params
+
+
+@contextmanager
+def hold_outage(cache):
+    """Within the block, this process does not notice that Redis is back."""
+    breaker = _redis(cache)._topology.only.breaker
+    breaker.close = lambda **kwargs: None
+    try:
+        yield
+    finally:
+        del breaker.close

@@ -29,7 +29,7 @@ def stop_retries(monkeypatch):
 @contextmanager
 def commands_sent(cache):
     """Gives a list that gets the name of each command that the cache sends."""
-    sent, store = [], cache.handle().store
+    sent, store = [], cache.handle().store._server
     send = store._send
 
     def counted(node, key, command, *args):

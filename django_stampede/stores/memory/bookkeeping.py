@@ -3,10 +3,11 @@
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from django_stampede.core.counts import Sheet, add_to
-from django_stampede.core.ledger import STAMPS_PER_SECOND, News, Position
+from django_stampede.core.ledger import STAMPS_PER_SECOND, News, Position, Reconnected
 from django_stampede.core.store import PermitTerms
 from django_stampede.runtime.primitives import BoundedDict, Wakeups, clock
 
@@ -52,10 +53,25 @@ class MemoryPermits:
         now = clock()
         self._holders = {token: lapses for token, lapses in self._holders.items() if lapses > now}
         while self._queue and len(self._holders) < terms.limit:
-            token = min(self._queue, key=self._queue.__getitem__)
+            token = self._next_waiter(is_last=len(self._holders) == terms.limit - 1)
+            if token is None:
+                return
             del self._queue[token]
             self._holders[token] = now + terms.lease
             self.wakeups.wake([token])
+
+    def _next_waiter(self, *, is_last: bool) -> str | None:
+        """By rank, then by how few its view holds, then by arrival."""
+        held = Counter(token.partition("@")[2] for token in self._holders)
+        places = []
+        for token, (rank, arrived) in self._queue.items():
+            view = token.partition("@")[2]
+            if not (is_last and view and held[view]):
+                places.append((rank, held[view], arrived, token))
+        return min(places)[-1] if places else None
+
+    async def count_processes(self, token: str, ttl: float) -> int:
+        return 1
 
 
 class MemoryLedger:
@@ -89,6 +105,12 @@ class MemoryLedger:
                     break
                 news[table] = at
             return News(self._position, b"", news)
+
+    async def outdate_ledger(self, unless_within: float) -> bool:
+        return False  # this ledger loses no report
+
+    def on_reconnect(self, listener: Reconnected) -> None:
+        """It is never away."""
 
 
 class MemoryCounts:

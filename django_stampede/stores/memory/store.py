@@ -8,7 +8,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Generic, TypeVar
 
@@ -100,6 +100,23 @@ class _LeaseRecord:
         return max(0.0, self.lapses - clock()) if self.owner else 0.0
 
 
+@dataclass
+class _Overlap:
+    """A key whose runs may overlap. `redis/lua/claim.lua` says why."""
+
+    spacing: float = 0.0
+    last_start: float = -math.inf
+    extra_runs: dict[str, float] = field(default_factory=dict)  # when each is given up, by token
+
+    def pause_before_next(self, held_for: float) -> float:
+        now = clock()
+        self.extra_runs = {token: end for token, end in self.extra_runs.items() if end > now}
+        if held_for and 1 + len(self.extra_runs) >= store.MAX_OVERLAPPING:
+            return held_for  # the end of a run wakes the waiters
+        is_running = held_for or self.extra_runs
+        return self.last_start + self.spacing - now if is_running else 0
+
+
 def _meets(condition: store.Condition, old: bytes | None) -> bool:
     """Whether a write with this condition applies to a key that holds `old`."""
     if isinstance(condition, bytes):
@@ -123,6 +140,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         MemoryCounts.__init__(self)
         self._values: ExpiringMap[bytes] = ExpiringMap(max_entries)
         self._leases: ExpiringMap[_LeaseRecord] = ExpiringMap(max_entries)
+        self._overlaps: ExpiringMap[_Overlap] = ExpiringMap(max_entries)
         # Losing a tag's generation only makes its entries miss. So these need a bound, but no
         # expiry.
         self._tags: ExpiringMap[bytes] = ExpiringMap(max_entries * 4)
@@ -197,8 +215,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
     ) -> list[Claim]:
         with self._mutex:
             claims = {
-                key: self._claim(terms, key, known.fingerprint, obey, overrule)
-                for key, known in seen.items()
+                key: self._claim(terms, key, known, obey, overrule) for key, known in seen.items()
             }
             won = [key for key, claim in claims.items() if claim.verdict is Verdict.WON]
             # The caller ends up with both the leases and a permit, or with neither.
@@ -208,6 +225,12 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
                 claims |= dict.fromkeys(won, Claim(Verdict.QUEUED, ask_again))
                 won = []
             for key in won:
+                overlap = self._overlaps.get(key)
+                if overlap:
+                    overlap.last_start = clock()
+                if overlap and claims[key].is_extra:
+                    overlap.extra_runs[terms.token] = clock() + terms.grace
+                    continue
                 lease = self._leases.get(key) or _LeaseRecord()
                 lease.owner = terms.token
                 lease.lapses = clock() + terms.lease
@@ -215,13 +238,20 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
             return list(claims.values())
 
     def _claim(
-        self, terms: Terms, key: str, fingerprint: bytes, obey: store.Obey, overrule: bytes
+        self, terms: Terms, key: str, seen: Seen, obey: store.Obey, overrule: bytes
     ) -> Claim:
         """The answer to a claim on one key. It does not take the lease yet."""
-        if fingerprint_of(self._values.get(key)) != fingerprint:
+        if fingerprint_of(self._values.get(key)) != seen.fingerprint:
             return Claim(Verdict.CHANGED)
         lease = self._leases.get(key) or _LeaseRecord()
         held_for = lease.held_for()
+        overlap = self._overlaps.get(key)
+        if overlap and seen.age is not None and not lease.failures:
+            pause = overlap.pause_before_next(held_for)
+            if pause > 0:
+                # With no hand-offs, those who come during the pause must follow this caller.
+                return Claim(Verdict.HELD, pause)
+            return Claim(Verdict.WON, overlaps=True, is_extra=held_for > 0)
         if held_for and lease.owner != terms.token:
             return Claim(Verdict.HELD, held_for, lease.failures)
         failure = lease.failure
@@ -232,6 +262,18 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         # Report that the old value has no time left: a test may move the clock past it at any
         # moment.
         return Claim(Verdict.WON, 0.0, lease.failures)
+
+    async def allow_overlap(self, key: str, spacing: float, ttl: float) -> None:
+        with self._mutex:
+            overlap = self._overlaps.get(key) or _Overlap()
+            overlap.spacing = spacing
+            self._overlaps.put(key, overlap, ttl)
+
+    def _end_extra_runs(self, keys: Iterable[str], token: str) -> None:
+        for key in keys:
+            overlap = self._overlaps.get(key)
+            if overlap and overlap.extra_runs.pop(token, None):
+                self.wakeups.wake([key])
 
     def _owned(self, key: str, token: str) -> _LeaseRecord | None:
         lease = self._leases.get(key)
@@ -253,6 +295,7 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         with self._mutex:
             if terms.permit:
                 await self.return_permit(terms.permit)
+            self._end_extra_runs((commit.key for commit in commits), terms.token)
             return [Ending(self._commit(terms.token, commit), False) for commit in commits]
 
     def _commit(self, token: str, commit: Commit) -> bool:
@@ -274,12 +317,13 @@ class MemoryStore(MemoryPermits, MemoryLedger, MemoryCounts):
         with self._mutex:
             if terms.permit:
                 await self.return_permit(terms.permit)
+            self._end_extra_runs(keys, terms.token)
             leases = [self._owned(key, terms.token) for key in keys]
             for key, lease in zip(keys, leases, strict=True):
                 if lease:
                     self._end_lease(key)
                     if failure:
-                        self._record(key, failure, lease.failures + 1)
+                        self._record(key, failure, lease.failures + failure.counts_as)
         return [Ending(lease is not None, False) for lease in leases]
 
     def _record(self, key: str, failure: Failure, failures: int) -> None:

@@ -27,6 +27,8 @@ from django_stampede.stores.redis.sender import ROUNDING, ScriptCall, Sender, se
 # How far this machine's clock and the server's may differ in speed. A hand-off compares an age
 # measured here with one measured there, so each is moved this much to the safe side.
 DRIFT = 0.001
+# As claim.lua reports a run that overlaps the lease holder's.
+EXTRA = 2
 Arguments = Sequence[object]
 
 
@@ -42,6 +44,11 @@ class RedisPermits(Sender):
 
     async def renew_permits(self, permits: Sequence[PermitTerms]) -> None:
         await self._run(*self._permit_call("renew", *permits))
+
+    async def count_processes(self, token: str, ttl: float) -> int:
+        keys = [f"{self.permit_key()}:processes"]
+        count: int = await self._run(scripts.CENSUS, keys, (token, to_ms(ttl)))
+        return count
 
     def permit_key(self) -> str:
         return f"{self._names.helpers}{{permits}}"
@@ -114,6 +121,9 @@ class RedisLeases(RedisPermits):
             return [queued if claim.verdict is Verdict.WON else claim for claim in claims]
         return claims
 
+    async def allow_overlap(self, key: str, spacing: float, ttl: float) -> None:
+        await self._run_lease_script(scripts.OVERLAP, (to_ms(spacing), to_ms(ttl)), [(key, ())])
+
     async def renew(self, leases: Sequence[tuple[str, Terms]]) -> list[bool]:
         args = [(key, (t.token, to_ms(t.lease), to_ms(t.grace))) for key, t in leases]
         return list(map(bool, (await self._run_lease_script(scripts.RENEW, (), args))[0]))
@@ -134,7 +144,7 @@ class RedisLeases(RedisPermits):
         if failure:
             head += failure.error.encode(errors="replace"), to_ms(failure.error_ttl), failure.basis
             head += map(to_ms, (store.FIRST_BACKOFF, store.LONGEST_BACKOFF, store.FAILURE_MEMORY))
-            head.append(to_ms(failure.counts_for))
+            head += to_ms(failure.counts_for), failure.counts_as
         args = [(key, ()) for key in keys]
         answers, _ = await self._run_lease_script(
             scripts.RELEASE, head, args, "return", terms.permit
@@ -197,9 +207,12 @@ class RedisLeases(RedisPermits):
         return [answers[place] for place in range(len(items))], for_permit
 
 
-def _claim(verdict: int, left: int, failures: int, text: bytes = b"", basis: bytes = b"") -> Claim:
+def _claim(
+    verdict: int, left: int, failures: int, text: bytes = b"", basis: bytes = b"", overlap: int = 0
+) -> Claim:
     """One key's answer from `claim.lua`. `text` is a handed-off value, or a failure's message."""
     if verdict == Verdict.HANDED:
         return Claim(Verdict.HANDED, left / 1000 * (1 + DRIFT) + ROUNDING, raw=text)
     error = text.decode(errors="replace")
-    return Claim(Verdict(verdict), seconds_left(left) or 0.0, failures, error, basis)
+    claim = Claim(Verdict(verdict), seconds_left(left) or 0.0, failures, error, basis)
+    return claim._replace(overlaps=True, is_extra=overlap == EXTRA) if overlap else claim

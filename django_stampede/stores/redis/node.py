@@ -26,10 +26,17 @@ RECOVERY_CHECK_INTERVAL = 0.1
 REFUSAL_LOG_INTERVAL = 60.0
 
 
+class OpenBreakers(set["Breaker"]):
+    """Those of one cache's servers that are down."""
+
+    # It is given a breaker and how long that was open, or None if only a connection had ended.
+    on_reconnect: Callable[["Breaker", float | None], None] | None = None
+
+
 class Breaker:
     """A circuit breaker. While the server is down it is open, and a thread looks for its return."""
 
-    def __init__(self, name: str, emit: Emitter, down: set["Breaker"]) -> None:
+    def __init__(self, name: str, emit: Emitter, down: OpenBreakers) -> None:
         self.error: BaseException | None = None
         self.opened_at = -math.inf
         self._name = name
@@ -75,12 +82,19 @@ class Breaker:
         with self._lock:
             if self.error is None:
                 return
+            if recovered:  # before any caller is let through
+                self.note_reconnect(clock() - self.opened_at)
             self.error = None
             self._down.discard(self)
         if recovered:
             lasted = clock() - self.opened_at
             logger.info("Redis at %s is back after %.1f s.", self._name, lasted)
             self._emit("recovered", None, lasted)
+
+    def note_reconnect(self, lasted: float | None = None) -> None:
+        """Whatever answers now may have been restarted, and lost what it was told."""
+        if self._down.on_reconnect:
+            self._down.on_reconnect(self, lasted)
 
     def _probe(self, probe: Callable[[], object]) -> None:
         """Ask the server until it answers. Any answer ends the outage, even an error."""
@@ -140,6 +154,7 @@ class Node:
         self.pool = pool
         self.limits = limits
         self.breaker = breaker
+        pool.on_reconnect = breaker.note_reconnect
         self._turns = FairSemaphore(limits.connections)
 
     def execute(self, key: str, command: RedisCommand, resend: bool = True) -> Any:

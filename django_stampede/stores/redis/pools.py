@@ -52,6 +52,9 @@ def keeps_connection(error: BaseException) -> bool:
 class Pool(ABC):
     """The connections to one server."""
 
+    # It is called when the server turns out to have closed a connection. The node sets it.
+    on_reconnect: Callable[[], None] = staticmethod(lambda: None)
+
     @abstractmethod
     def send(self, key: str, command: RedisCommand, resend: bool) -> Any:
         """Without `resend`, a command that may have reached the server is not sent again."""
@@ -93,6 +96,7 @@ class PinnedPool(Pool):
         except IndexError:
             return self._use(self._client.client(), command)
         if not resend and self._was_closed(pinned):
+            self.on_reconnect()
             self._discard(pinned)
             return self._use(self._client.client(), command)
         try:
@@ -100,6 +104,7 @@ class PinnedPool(Pool):
         except (exceptions.ConnectionError, exceptions.ReadOnlyError):
             # The server may have closed it while it was idle, and the others with it.
             self.close_idle()
+            self.on_reconnect()
             if not resend:
                 raise
         return self._use(self._client.client(), command)
@@ -158,6 +163,7 @@ class ClientPool(Pool):
         except (MasterNotFoundError, exceptions.AuthenticationError):
             raise
         except exceptions.ConnectionError:
+            self.on_reconnect()
             if self._retries or not resend:
                 raise
         return self._send(command, resend)

@@ -40,9 +40,12 @@ RENEW = Script("prelude", "clock", "handoff", "renew", writes=False)
 COMMIT = Script("prelude", "clock", "handoff", "commit")
 RELEASE = Script("prelude", "clock", "handoff", "release", writes=False)
 BUILT = Script("prelude", "clock", "handoff", "built")
+OVERLAP = Script("prelude", "clock", "handoff", "overlap", writes=False)
+CENSUS = Script("clock", "census", writes=False)
 PERMITS = Script("clock", "permits", writes=False)
 # It may change the ledger's clock, but a LOCAL copy of that need not be dropped: the script's reply
 # already tells this process all that the new clock would.
 LEDGER = Script("clock", "ledger", writes=False)
+OUTDATE = Script("clock", "outdate")
 ADD_COUNTS = Script("counts", writes=False, resend=False)
 READ_COUNTS = Script("read_counts", writes=False)

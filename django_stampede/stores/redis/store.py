@@ -6,11 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 from django_stampede.core.counts import MAX_LABELS, Sheet
-from django_stampede.core.ledger import CLOCK, News, Position
+from django_stampede.core.ledger import CLOCK, STAMPS_PER_SECOND, News, Position, Reconnected
 from django_stampede.core.store import Step
 from django_stampede.stores.redis import scripts
 from django_stampede.stores.redis.errors import ERRORS
 from django_stampede.stores.redis.gathering import run_together
+from django_stampede.stores.redis.node import Breaker
 from django_stampede.stores.redis.sender import BATCH, Sender, to_ms
 from django_stampede.stores.redis.tags import RedisTags
 from django_stampede.stores.redis.values import RedisValues
@@ -24,8 +25,7 @@ class RedisLedger(Sender):
     async def sync_ledger(
         self, known: Position, written: Collection[str], watched: Collection[str]
     ) -> News:
-        ledger = self._names.helpers + CLOCK
-        keys = self._names.clock, ledger, f"{ledger}:time"
+        keys = self._ledger_keys()
         self.check(keys[:1])
         # The random text becomes the ledger's epoch if the script has to start a new ledger.
         args = os.urandom(8).hex(), *known, len(written), *written, *watched
@@ -34,6 +34,24 @@ class RedisLedger(Sender):
         pairs = zip(members[::2], members[1::2], strict=True)
         stamps = {name[1:].decode(): int(float(at)) for name, at in pairs if name[:1] == b"w"}
         return News(Position(epoch, int(stamp)), clock, stamps)
+
+    async def outdate_ledger(self, unless_within: float) -> bool:
+        keys = self._ledger_keys()
+        self.check(keys[:1])
+        stamps = int(unless_within * STAMPS_PER_SECOND)
+        return bool(await self._run(scripts.OUTDATE, keys, (stamps,)))
+
+    def on_reconnect(self, listener: Reconnected) -> None:
+        def if_ledgers_server(breaker: Breaker, lasted: float | None) -> None:
+            if breaker is self._topology.primary(self._names.clock).breaker:
+                listener(lasted)
+
+        # A cache has one tracker at a time.
+        self._topology.down.on_reconnect = if_ledgers_server
+
+    def _ledger_keys(self) -> tuple[str, str, str]:
+        ledger = self._names.helpers + CLOCK
+        return self._names.clock, ledger, f"{ledger}:time"
 
 
 class RedisCounts(Sender):

@@ -116,8 +116,14 @@ class RedisTags(Sender):
 
         stem = os.path.commonprefix(prefixes)  # noqa: RUF071 - these are not paths
         pattern = re.sub(r"[*?[\\]", r"\\\g<0>", head + stem) + "*"
+        errors = []
         for node in await self._transport.offload(self._topology.primaries):
-            await self._scan(node, pattern, BATCH, invalidate)
+            try:
+                node.breaker.check()
+                await self._scan(node, pattern, BATCH, invalidate)
+            except ERRORS as error:  # carry on, as in `invalidate_tags`
+                errors.append(error)
+        raise_first_error(errors)
 
     async def last_invalidated(self, tags: Sequence[str]) -> list[Invalidated]:
         moments = {}

@@ -27,7 +27,7 @@ from redis.sentinel import SentinelConnectionPool
 from django_stampede.hooks import private
 from django_stampede.runtime.primitives import BoundedDict, ForkSafeLock
 from django_stampede.signals import Emitter
-from django_stampede.stores.redis.node import Breaker, ConnectionLimits, Node
+from django_stampede.stores.redis.node import Breaker, ConnectionLimits, Node, OpenBreakers
 from django_stampede.stores.redis.options import (
     async_pool,
     closes_connections,
@@ -115,7 +115,7 @@ class Topology(ABC):
 
     def __init__(self, emit: Emitter) -> None:
         # The breakers of the nodes that are down.
-        self.down: set[Breaker] = set()
+        self.down = OpenBreakers()
         self._emit = emit
 
     @abstractmethod

@@ -182,6 +182,7 @@ class _AsyncConnections:
                 await self._use(pinned, ("EXISTS", key))
                 pinned = self._idle.pop()
             except (exceptions.ConnectionError, exceptions.ReadOnlyError):
+                self._node.breaker.note_reconnect()
                 await self.disconnect()
             else:
                 return await self._use(pinned, command)

@@ -9,6 +9,7 @@
 --   run:TOKEN   when that run's lease was granted, and when it lapses
 --   value       the result of the finished run that began last
 --   granted     when that run began
+--   spacing, overlap_ends   while the key's runs may overlap: see claim.lua
 -- built.lua keeps two fields of its own here, and keeps the hash for longer.
 
 -- The ms for which a result waits to be fetched.

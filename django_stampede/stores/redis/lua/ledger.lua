@@ -13,6 +13,7 @@
 --   'w' .. table   scored with the stamp of the table's last write
 --   'r' .. table   scored 0, if the table is watched
 --   'e' .. epoch   scored -1
+--   'i' .. run id  scored -2: the server process that the ledger was last seen on
 --   'last'         scored with the last stamp that was given out
 local clock_key, ledger, known, count = KEYS[1], KEYS[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 
@@ -31,6 +32,13 @@ epoch = epoch and string.sub(epoch, 2)
 -- Start a new ledger if there is none, or if the caller knows a later stamp than it has. That shows
 -- that a restart or a failover has lost writes.
 local has_moved = not epoch or (epoch == ARGV[2] and last < known)
+-- Another server process may have loaded an older snapshot, and lost writes that the caller never
+-- heard of. An ACL or a managed service may forbid INFO, so ask only where that logs no denial.
+local is_known, is_allowed = pcall(function() return redis.acl_check_cmd('INFO', 'server') end)
+local info = (not is_known or is_allowed) and redis.pcall('INFO', 'server')
+local run = type(info) == 'string' and string.match(info, 'run_id:(%x+)')
+local last_run = redis.call('ZRANGEBYSCORE', ledger, -2, -2)[1]
+if run and last_run and last_run ~= 'i' .. run then has_moved = true end
 local stamp = text(math.max(now, last + 1, known + 1))
 if has_moved then
   epoch = ARGV[1]
@@ -39,6 +47,7 @@ if has_moved then
   redis.call('ZADD', ledger, -1, 'e' .. epoch, stamp, 'w*')
 end
 redis.call('ZADD', ledger, stamp, 'last')
+if run and (has_moved or not last_run) then redis.call('ZADD', ledger, -2, 'i' .. run) end
 
 for i = 5, #ARGV do
   if i < 5 + count then

@@ -9,6 +9,7 @@ local unpack = unpack or table.unpack
 local opens, holders, queue, known = unpack(KEYS)
 local action, limit, lease = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 local tokens, DAY, RETURNED_KEPT = {unpack(ARGV, 8)}, 86400000, 2000
+local RANK, LOOKED_AT = 10000000000000, 256
 
 redis.call('ZREM', holders, '')  -- a removal first, so that a full server takes the writes
 local was_lost = redis.call('SET', opens, 0, 'NX')
@@ -44,15 +45,47 @@ for _, token in ipairs(tokens) do
     redis.call('ZADD', holders, int(now + lease), token)
   else
     -- The rank is worth more than any time in ms, so a lower rank always goes first.
-    redis.call('ZADD', queue, 'NX', int(ARGV[6] * 10000000000000 + now - ARGV[7]), token)
+    redis.call('ZADD', queue, 'NX', int(ARGV[6] * RANK + now - ARGV[7]), token)
     redis.call('ZADD', known, int(now + lease), token)
   end
 end
 
+-- A page's token ends in a name for its view. All other tokens count as one view, ''.
+local function view_of(token) return string.match(token, '@(%x+)$') or '' end
+
+-- The waiter who gets the next permit: by rank, then by how few its view holds, then by arrival.
+local function next_waiter(is_last)
+  local waiters = redis.call('ZRANGE', queue, 0, LOOKED_AT - 1, 'WITHSCORES')
+  if #waiters == 0 then return end
+  -- The caller is looked at wherever it stands, so that a long queue cannot hide a quick page.
+  local own_score = redis.call('ZSCORE', queue, tokens[1])
+  if own_score then
+    table.insert(waiters, tokens[1])
+    table.insert(waiters, own_score)
+  end
+  local held = {}
+  for _, token in ipairs(redis.call('ZRANGE', holders, 0, -1)) do
+    held[view_of(token)] = (held[view_of(token)] or 0) + 1
+  end
+  local best, best_place
+  for i = 1, #waiters, 2 do
+    local view = view_of(waiters[i])
+    local count = held[view] or 0
+    local place = math.floor(waiters[i + 1] / RANK) * RANK + count
+    -- The last permit is kept for another view, which a running one may be waiting for.
+    local is_barred = is_last and view ~= '' and count > 0
+    if not is_barred and (not best or place < best_place) then
+      best, best_place = waiters[i], place
+    end
+  end
+  return best
+end
+
 local closed_for = redis.call('GET', opens) - now
 while closed_for <= 0 and redis.call('ZCARD', holders) < limit do
-  local token = redis.call('ZPOPMIN', queue)[1]
+  local token = next_waiter(redis.call('ZCARD', holders) == limit - 1)
   if not token then break end
+  redis.call('ZREM', queue, token)
   redis.call('ZREM', known, token)
   redis.call('ZADD', holders, int(now + lease), token)
   -- The caller learns of its own permit from the reply.

@@ -1,7 +1,8 @@
 -- Ends the caller's leases without writing a value.
 -- ARGV: channel, token, and why: 'done', 'queued' for a permit, or 'failed'. After 'failed' come
 -- the message, error_ttl, the basis, the first and the longest backoff, how long to remember the
--- failure after its backoff, and how long it counts if there is no value. Times are in ms.
+-- failure after its backoff, how long it counts if there is no value, and as how many it counts.
+-- Times are in ms.
 -- Returns for each key: whether the lease was still the caller's, and whether anyone was waiting.
 
 -- Records a failure under the lease's key. An error_ttl stops every caller for that long. Without
@@ -30,7 +31,7 @@ local function release(key, lease)
   if owner ~= ARGV[2] then return {0, 0} end
   redis.call('DEL', lease)
   if ARGV[3] == 'failed' then
-    record(key, lease, (failures or 0) + 1)
+    record(key, lease, (failures or 0) + ARGV[11])
   elseif ARGV[3] == 'queued' and failures then
     -- Nothing ran, so keep the count of earlier failures.
     redis.call('HSET', lease, 'failures', failures)
