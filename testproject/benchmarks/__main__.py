@@ -14,9 +14,9 @@ from testproject.servers import RedisServer
 # They run in this order.
 SECTIONS = (
     *("stock", "wagtail", "oscar", "network", "cluster", "hits", "stats"),
-    *("stampedes", "throughput", "lag", "warming", "holes", "tracking"),
+    *("stampedes", "throughput", "lag", "warming", "load", "holes", "tracking"),
 )
-CONCURRENT = "stampedes", "throughput", "lag", "warming"
+CONCURRENT = "stampedes", "throughput", "lag", "warming", "load"
 
 
 @contextmanager
