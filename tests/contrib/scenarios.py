@@ -148,7 +148,7 @@ class PageTests(EmptyCacheMixin, TestCase):
         assert "Hit rate" in page.text and 'href="/admin/' not in page.text
 
     def test_tracking_does_not_take_its_model_for_a_view(self):
-        assert current_schema().with_views({"auth_user"}) == {"auth_user"}
+        assert current_schema().unmanaged == set()
 
     def test_commands_that_look_at_every_model(self):
         out = io.StringIO()
