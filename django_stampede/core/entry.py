@@ -42,6 +42,7 @@ TRACKED = 32  # the tables that it was built from follow the tags
 READ_VISITOR = 64  # and then what the build read of its visitor
 READ_KEYS = 128  # and then the cache keys that it read
 LAGGING = 256  # never stored: its tables have changed, and half of its lag is over
+SUSPECT = 512  # never stored: it is invalid, but would be fresh if its queries gave the same rows
 
 _SECTIONS = TRACKED | READ_VISITOR | READ_KEYS
 
@@ -208,11 +209,11 @@ class Entry:
         entry.invalid = True
         return entry
 
-    def marked(self, *, invalid: bool) -> "Entry":
+    def marked(self, *, invalid: bool, suspect: bool = False) -> "Entry":
         """The entry after a write to its tables: of no use, or else due for a refresh."""
         entry = copy(self)
         entry.invalid = invalid or self.invalid
-        entry.flags = self.flags | LAGGING
+        entry.flags = self.flags | LAGGING | (SUSPECT if suspect else 0)
         return entry
 
 
@@ -275,13 +276,13 @@ def _with_trailer(
 ) -> bytes:
     names = ((tag.encode(), generation) for tag, generation in tags.items())
     listed = b"".join(len(name).to_bytes(2) + name + generation for name, generation in names)
-    flags &= ~(_SECTIONS | LAGGING)
+    flags &= ~(_SECTIONS | LAGGING | SUSPECT)
     # The lowest version that has these sections, so that the previous release can share it.
     version = 1
     if tables_read:
         listed += _section(tables_read.pack())
         flags |= TRACKED
-        version = 2
+        version = 3 if tables_read.marks else 2
     if visitor_reads:
         listed += _section(visitor_reads)
         flags |= READ_VISITOR

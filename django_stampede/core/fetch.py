@@ -70,13 +70,17 @@ async def resolve(handle: Handle, loader: Loader, found: Mapping[str, Found]) ->
         if key in answers:
             count(handle, loader, key, "miss")  # the old value saved this caller nothing
         elif isinstance(each, Missing):
-            count(handle, loader, key, "miss")
             missing[key] = each.entry
         else:
             count(handle, loader, key, "stale" if key in stale else "hit")
             answers[key] = Answer(serve_hit(handle, name, each), each.entry, "hit")
-    if missing:
-        answers |= await rebuild(handle, loader, missing)
+    try:
+        if missing:
+            answers |= await rebuild(handle, loader, missing)
+    finally:
+        for key in missing:
+            is_rechecked = key in answers and answers[key].how == "rechecked"
+            count(handle, loader, key, "hit" if is_rechecked else "miss")
     return answers
 
 

@@ -9,6 +9,13 @@ STAMPS_PER_SECOND = 1_000_000
 # It is told for how many seconds the server was away, or None if only a connection had ended.
 Reconnected = Callable[[float | None], None]
 
+# A mark is a name for a part of a table: the table's, this, and the rest. See `tracking/marks.py`.
+MARK_SEPARATOR = "\t"
+# Stamped along with a table's other marks. A table whose stamp differs from this one's was written
+# without marks, as by an earlier release.
+HAS_MARKS = "~"
+UNMARKED = "!"  # keeps the stamp of such a write once the table has a later one
+
 
 class Position(NamedTuple):
     """A moment in one ledger. A ledger that was lost starts again in a new epoch."""

@@ -33,7 +33,7 @@ class Answer(NamedTuple):
     value: Any
     entry: Entry | None
     # "stored", "built" and "declined" are from its own run. "waited" is from another caller's.
-    how: Literal["hit", "stored", "built", "declined", "waited", "gave up"]
+    how: Literal["hit", "rechecked", "stored", "built", "declined", "waited", "gave up"]
     outcome: Any = None  # what its own run returned
 
 

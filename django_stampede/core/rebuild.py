@@ -22,6 +22,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Literal
 
 from django_stampede.core.build import (
     FAILURES_BEFORE_REFUSAL,
@@ -38,6 +39,7 @@ from django_stampede.core.keys_read import ABSENT, UNKNOWN_VALUE
 from django_stampede.core.lease import Lease
 from django_stampede.core.loaders import Answer, Declined, Loader
 from django_stampede.core.reader import UNDECODABLE, decode, read_entries, read_entry
+from django_stampede.core.recheck import recheck
 from django_stampede.core.store import Claim, Verdict
 from django_stampede.core.tables_read import unknown
 from django_stampede.core.tags import UNKNOWN
@@ -94,6 +96,7 @@ class _Rebuild:
         self._since = dict.fromkeys(seen, self._arrived)
         self._permit = permit_for(handle, self._options, loader.view)  # None without a cap
         self._has_claimed = False
+        self._has_rechecked = False
         self._failed_runs = 0
         self._declined_runs = 0
         self._too_old_results = 0
@@ -179,7 +182,8 @@ class _Rebuild:
             if won:
                 for key in set(claims).difference(won):
                     self._finish_flight(key, None)  # its followers need not wait for our callback
-                await self._build(lease, won)
+                if not await self._recheck(lease, won):
+                    await self._build(lease, won)
             elif claims and not self._is_queued():
                 await self._wait_for_holders(claims, woken, sent_at)
                 if self._leading:
@@ -209,6 +213,21 @@ class _Rebuild:
             if claims[key].verdict is Verdict.HANDED:
                 self._take_hand_off(key, claims.pop(key), since[key], sent_at)
         return claims
+
+    async def _recheck(self, lease: Lease, keys: Sequence[str]) -> bool:
+        """True if the old entries have proved current, so that there is nothing to build."""
+        if self._has_rechecked:  # this caller could not use what it confirmed
+            return False
+        results = await recheck(lease, self._options, keys)
+        for key, result in results.items():
+            self._has_rechecked = True
+            self._finish_flight(key, result)
+            if not (result.entry and self._take_entry(key, result.entry, "rechecked")):
+                self._missing[key] = result.entry
+                self._since[key] = clock()  # or the store would hand over the same result
+        if results and lease.permit:
+            self._permit = permit_for(self._handle, self._options, self._loader.view)
+        return bool(results)
 
     async def _build(self, lease: Lease, keys: Sequence[str]) -> None:
         began = clock()
@@ -288,8 +307,8 @@ class _Rebuild:
         if time_left <= 0:
             raise _OutOfTime
         first_lapse = min(claim.left for claim in claims.values())
-        recheck = min(map(self._handle.recheck_interval, claims))
-        await self._executor.wait(woken, min(first_lapse, recheck, time_left))
+        interval = min(map(self._handle.recheck_interval, claims))
+        await self._executor.wait(woken, min(first_lapse, interval, time_left))
 
     def _recent_failure(self, key: str, claim: Claim, sent_at: float) -> RebuildFailed:
         """The error for a key whose last run failed, and which may not run again yet."""
@@ -429,7 +448,9 @@ class _Rebuild:
         # It was written since this caller looked, so it is good whatever its writer's clock said.
         return options.serves_stale or not (entry.flags & MARKED_STALE or entry.outdated)
 
-    def _take_entry(self, key: str, entry: Entry) -> bool:
+    def _take_entry(
+        self, key: str, entry: Entry, how: Literal["waited", "rechecked"] = "waited"
+    ) -> bool:
         """Make it the key's answer. False if this caller cannot read it, or it is for others."""
         name = self._loader.names[key]
         if entry.is_later_format or (entry.tables_read and not self._runtime.tracker):
@@ -438,10 +459,11 @@ class _Rebuild:
         if value is UNDECODABLE or not self._loader.accepts(value):
             return False
         del self._missing[key]
-        self._answers[key] = Answer(value, entry, "waited")
+        self._answers[key] = Answer(value, entry, how)
         note_hit(self._runtime, entry, with_visitor_reads=self._loader.shows(entry))
         note_part(self._runtime, key, self._options, entry)
-        self._runtime.emit("waited", name, clock() - self._arrived, age=entry.age)
+        event: Literal["hit", "waited"] = "hit" if how == "rechecked" else "waited"
+        self._runtime.emit(event, name, clock() - self._arrived, age=entry.age)
         return True
 
     async def _give_up(self, key: str) -> None:

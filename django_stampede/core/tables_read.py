@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _NUMBERS = struct.Struct(">16sqddddd?")
+_END = b"\0\0"  # of the tables, where more follows
 
 
 class TablesRead(NamedTuple):
@@ -21,9 +22,15 @@ class TablesRead(NamedTuple):
     head_start: float  # how long before its build it read a row that was written in between
     is_output: bool  # a page or fragment, which no later fragment can be showing
     listed: bytes  # the tables, which a hit has no need to take apart
+    # Only `tracking/` can read these two. Without them, any write to its tables ends the entry.
+    marks: bytes = b""
+    probes: bytes = b""
 
     def pack(self) -> bytes:
-        return _NUMBERS.pack(*self[:-1]) + self.listed
+        packed = _NUMBERS.pack(*self[:-3]) + self.listed
+        if not self.marks:
+            return packed
+        return b"".join((packed, _END, len(self.marks).to_bytes(4), self.marks, self.probes))
 
     @property
     def tables(self) -> frozenset[str]:
@@ -36,7 +43,9 @@ def unknown(until: float = 0.0) -> TablesRead:
 
 
 def unpack(packed: bytes) -> TablesRead:
-    return TablesRead._make((*_NUMBERS.unpack_from(packed), packed[_NUMBERS.size :]))
+    listed, _, rest = packed[_NUMBERS.size :].partition(_END)
+    end = 4 + int.from_bytes(rest[:4])
+    return TablesRead._make((*_NUMBERS.unpack_from(packed), listed, rest[4:end], rest[end:]))
 
 
 def listing(tables: Iterable[str]) -> bytes:

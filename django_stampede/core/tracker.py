@@ -1,6 +1,6 @@
 """What the core asks of whatever makes entries follow the database."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from django_stampede.core.database import DatabaseUse
@@ -21,6 +21,9 @@ class LedgerAtStart(Protocol):
 
     def is_private(self, tables_read: TablesRead) -> bool:
         """Whether the build may have seen rows that its caller has not committed."""
+
+    def recheck(self, entries: Collection[TablesRead]) -> Mapping[TablesRead, TablesRead]:
+        """Each as of now, if all their queries give the same rows. Otherwise it is empty."""
 
 
 class Tracker(Protocol):

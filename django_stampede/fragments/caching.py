@@ -237,7 +237,7 @@ async def _serve_from(handle: Handle, loader: "_FragmentLoader", found: Found) -
     is_shown = answer.entry is not None and loader.shows(answer.entry)
     if own_render is None and answer.entry and answer.value is not MARKER and not is_shown:
         return answer.entry
-    _count(handle, "miss", name)
+    _count(handle, "hit" if answer.how == "rechecked" else "miss", name)
     if own_render:
         return body.fill(own_render.fragment)
     is_usable = answer.entry is not None and _was_watching(body, answer.entry)

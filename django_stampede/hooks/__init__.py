@@ -4,9 +4,10 @@ Nothing here imports the rest of the package, and nothing here decides anything.
 announces an event (`events.py`), and the layers above listen.
 
 - `handler.py`, `database.py` and `csrf.py` have the patches that `install()` makes for good.
+- `queries.py` has those that see the ORM's queries, and `fields.py` sees reads of a few fields.
 - `locale.py` has more of those, which see the active language and time zone being used.
   `rows.py` has the one that sees instances being loaded.
-- `drivers.py` and `sites.py` have those that it makes where a site uses that driver or app.
+- `drivers.py`, `sites.py` and `search.py` have those for a driver or an app that a site uses.
 - `tracing.py` has those that are in place only while a page is being explained.
 - `objects.py`, `request.py` and `context.py` change single objects, while a build watches them.
 - `variables.py` finds the site's thread-locals and context variables, and `variable_reads.py`
@@ -17,11 +18,27 @@ announces an event (`events.py`), and the layers above listen.
 docs/architecture.md lists the patches, with the reason for each.
 """
 
-from django_stampede.hooks import csrf, database, drivers, handler, locale, rows, sites
+from django_stampede.hooks import (
+    csrf,
+    database,
+    drivers,
+    fields,
+    handler,
+    locale,
+    queries,
+    rows,
+    search,
+    sites,
+)
 from django_stampede.hooks.patching import PatchSet
 
 _patches = PatchSet(
-    *handler.PATCHES, *database.PATCHES, *csrf.PATCHES, *locale.PATCHES, *rows.PATCHES
+    *handler.PATCHES,
+    *database.PATCHES,
+    *queries.PATCHES,
+    *csrf.PATCHES,
+    *locale.PATCHES,
+    *rows.PATCHES,
 )
 
 
@@ -31,6 +48,7 @@ def install() -> None:
         _patches.apply()
         drivers.install()
         sites.install()
+        search.install()
 
 
 def uninstall() -> None:
@@ -38,3 +56,5 @@ def uninstall() -> None:
     _patches.remove()
     drivers.uninstall()
     sites.uninstall()
+    search.uninstall()
+    fields.uninstall()

@@ -31,6 +31,12 @@ async_response_leaving: list[Callable[[HttpRequest, HttpResponseBase | None], Aw
 
 # Around each statement, with its connection, the driver's cursor and its SQL.
 statement_running: list[Callable[[Proceed, BaseDatabaseWrapper, Any, object], object]] = []
+# Around each query of the ORM, with its `queries.OrmQuery`.
+query_running: list[Callable[[Proceed, Any], object]] = []
+# With the field, if `fields.watch` was called for it.
+field_read: list[Callable[[Any], None]] = []
+# With a function that gives the models which a search index is asked about.
+index_searched: list[Callable[[Callable[[], Any]], None]] = []
 # Around a block of psycopg's, such as `pipeline()`, at whose end its statements may be committed.
 driver_block: list[Callable[[BaseDatabaseWrapper], AbstractContextManager[None]]] = []
 # Around each call that can end a transaction.

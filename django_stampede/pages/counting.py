@@ -58,6 +58,8 @@ def _count(runtime: Runtime, request: HttpRequest, outcome: Outcome, visit: Visi
 def _result_of(outcome: Outcome) -> tuple[CountedResult, str]:
     if outcome.hit:
         return "stale" if type(outcome.hit) is Stale else "hit", ""
+    if outcome.kind == "rechecked":
+        return "hit", "rechecked"
     if outcome.kind == "refused":
         return "miss", outcome.reason
     if _is_members_miss(outcome):

@@ -198,7 +198,7 @@ async def _miss(
         return _no_page(visit, "busy")
     if isinstance(record, Page) and record.pending:
         return await _once_left(visit, variant, record, answer.entry) or variant
-    return await _after_waiting(visit, variant, record, answer.entry, answer.how == "stored")
+    return await _after_waiting(visit, variant, record, answer.entry, answer.how)
 
 
 def _loader_for(
@@ -252,7 +252,7 @@ def _as_rendered(variant: VariantKey, pending: PendingResponse) -> VariantKey:
 
 
 async def _after_waiting(
-    visit: Visit, variant: VariantKey, record: Record, entry: Entry, is_own_replay: bool = False
+    visit: Visit, variant: VariantKey, record: Record, entry: Entry, how: str = "waited"
 ) -> Outcome | VariantKey:
     if not isinstance(record, Page):
         is_worth_another = record in (NEEDS_ANONYMOUS_RENDER, _WROTE_ONCE)
@@ -270,7 +270,9 @@ async def _after_waiting(
         filling = await _filling(visit, record) if record.holes else None
     except CannotFill:  # a worker with other templates made it
         return variant
-    kind: Literal["replayed", "collapsed"] = "replayed" if is_own_replay else "collapsed"
+    if how == "rechecked":
+        return Outcome("rechecked", record, entry, filling, variant.key)
+    kind: Literal["replayed", "collapsed"] = "replayed" if how == "stored" else "collapsed"
     return Outcome(kind, record, entry, filling, variant.key)
 
 

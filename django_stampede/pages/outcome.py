@@ -14,6 +14,7 @@ from django_stampede.pages.stored import Page
 class Outcome(NamedTuple):
     kind: Literal[
         "hit",  # the page was in the cache
+        "rechecked",  # so it was, and after a write its queries still gave the same rows
         "collapsed",  # the visitor waited for another's render
         "replayed",  # the visitor waited for an anonymous copy of their own request
         "rendered",  # the visitor's own request was rendered for the cache
@@ -38,6 +39,8 @@ class Outcome(NamedTuple):
             if type(self.hit) is Stale:
                 return f"hit; ttl={math.floor(min(left, -1))}"
             return "hit" if left == math.inf else f"hit; ttl={max(0, math.ceil(left))}"
+        if self.kind == "rechecked":
+            return "hit; detail=rechecked"
         if self.kind == "refused":
             return f"fwd=uri-miss; detail={self.reason}"
         if self.page is None:

@@ -21,6 +21,13 @@ Each entry takes this one:
 2. After it, `recording.py` turns the capture into the `TablesRead` that is stored with the entry.
 3. On a hit, `tracker.py` compares that with `mirror.py`, this process's copy of the ledger.
 
+Two steps spare most entries that read a written table:
+
+1. `shapes.py` works out the `marks.py` of each query of the ORM, which say what parts of a table it
+   reads or writes. An entry is left alone unless a write has stamped one of its marks.
+2. `selects.py` notes each SELECT with a digest of its rows, apart from its `quiet.py` columns. The
+   entry keeps those as `probes.py`, and is rechecked by running them again.
+
 `api.py` is for reads and writes that leave no SQL to see, and `sites.py` for the current `Site`.
 `copies.py` tells when the catalog or that `Site` must be read again.
 """

@@ -1,6 +1,6 @@
 """For the reads and writes that tracking cannot see, and those that it should not."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from asgiref.sync import sync_to_async
@@ -8,8 +8,10 @@ from django.apps import apps
 from django.db import connections, router
 from django.db.models import Model
 
-from django_stampede.core.capture import Capture, capturing
+from django_stampede.conf.tracking import tracked_aliases
+from django_stampede.core.capture import Capture, capturing, current_capture
 from django_stampede.core.database import Write
+from django_stampede.hooks import events
 from django_stampede.tracking.listening import observer_of
 from django_stampede.tracking.schema import link_tables_of, tables_of
 
@@ -35,6 +37,15 @@ def note_read(model: type[Model], alias: str | None) -> None:
     """Count a model as read from this database, or with None from the router's choice."""
     connection = connections[alias or router.db_for_read(model)]
     observer_of(connection).read(frozenset(tables_of(model)))
+
+
+def _on_search(models: Callable[[], Iterable[type[Model]]]) -> None:
+    """An index follows its models, so what it answers is taken to depend on them."""
+    if current_capture() and tracked_aliases():
+        depends_on(*models())
+
+
+events.index_searched.append(_on_search)
 
 
 def tables_changed(*models: ModelArg, using: str | None = None) -> None:

@@ -95,6 +95,8 @@ class Catalog:
         self.referrers: dict[str, set[ForeignKey]] = defaultdict(set)
         self.triggers: dict[str, set[tuple[Action, Routine]]] = defaultdict(set)
         self.functions: dict[str, set[Routine]] = defaultdict(set)  # each overload
+        # Tables whose rows follow rules that no statement shows: row security, or ON UPDATE.
+        self.with_hidden_rules: set[str] = set()
         self._completed: dict[Statement, Statement] = {}
 
     def add_view(self, name: str, definition: list[Tokens] | None) -> None:
@@ -120,6 +122,11 @@ class Catalog:
                 self._completed.clear()
             self._completed[statement] = completed
         return completed
+
+    def is_plain(self, table: str) -> bool:
+        """Whether a statement does to this table just what it says."""
+        is_special = table in self.triggers or table in self.views
+        return self.is_known and not (is_special or table in self.with_hidden_rules)
 
     def _follow(self, statement: Statement) -> Statement:
         unvisited = [Change(w.table, statement.actions, w.columns) for w in statement.writes]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator, Iterator
+from functools import cache
 
 from django.apps import apps
 from django.core.cache import caches
@@ -24,11 +25,14 @@ from django_stampede.core.capture import (
 )
 from django_stampede.core.database import Write
 from django_stampede.hooks import events
+from django_stampede.hooks.queries import OrmQuery
 from django_stampede.hooks.stack import calling_line
 from django_stampede.runtime.primitives import BoundedDict
 from django_stampede.tracking.databases import router_writes_to
 from django_stampede.tracking.observer import Observer
+from django_stampede.tracking.quiet import note_field_read, quiet_fields
 from django_stampede.tracking.schema import SCHEMA, SITES, current_schema
+from django_stampede.tracking.shapes import forget_shapes
 from django_stampede.tracking.sites import current_site
 from django_stampede.tracking.statements import Statement, forget_statements
 from django_stampede.tracking.tracker import TableTracker
@@ -81,6 +85,17 @@ def _on_statement(
     execute: events.Proceed, connection: BaseDatabaseWrapper, cursor: object, sql: object
 ) -> object:
     return observer_of(connection).run_statement(execute, cursor, sql)
+
+
+def _on_query(proceed: events.Proceed, query: OrmQuery) -> object:
+    if not tracked_aliases():
+        return proceed()
+    return observer_of(query.connection).run_query(proceed, query, _quiet_fields)
+
+
+@cache
+def _quiet_fields() -> frozenset[int]:
+    return quiet_fields([label for each in _trackers() for label in each.policy.ignored_labels])
 
 
 def _note_in(capture: Capture, statement: Statement) -> None:
@@ -194,9 +209,13 @@ def _on_model(sender: type[Model], **kwargs: object) -> None:
 def _forget_schema() -> None:
     current_schema.cache_clear()
     forget_statements()
+    forget_shapes()
+    _quiet_fields.cache_clear()
 
 
 events.statement_running.append(_on_statement)
+events.query_running.append(_on_query)
+events.field_read.append(note_field_read)
 events.transaction_ending.append(_on_transaction_ending)
 events.driver_block.append(lambda connection: observer_of(connection).driver_block())
 events.site_wanted.append(_on_site_wanted)

@@ -9,6 +9,7 @@ from django_stampede.core.ledger import STAMPS_PER_SECOND, LedgerStore, News, Po
 from django_stampede.core.tables_read import TablesRead
 from django_stampede.runtime.primitives import clock
 from django_stampede.tracking.copies import schema_changed, sites_changed
+from django_stampede.tracking.marks import WHOLE_TABLE, Marks, MarkStamps, marks_of
 from django_stampede.tracking.schema import EVERYTHING, SCHEMA, SITES
 
 # Redis tells the time in whole milliseconds.
@@ -28,8 +29,9 @@ class LedgerSnapshot(NamedTuple):
     clock: bytes
     written: Mapping[str, int]  # each table's stamp
     watched: frozenset[str]
-    # The result of `newest_write` for each list of tables, if all of them are watched.
+    # The result of `newest_write` for each entry's marks or tables, if the tables are watched.
     newest: dict[bytes, int]
+    marks: MarkStamps
 
     def changed(self, tables_read: TablesRead) -> frozenset[str]:
         """Those of an entry's tables that were written after it read them."""
@@ -39,31 +41,44 @@ class LedgerSnapshot(NamedTuple):
             return tables_read.tables
         if self.newest_write(tables_read) <= as_of:
             return frozenset()
-        return frozenset(table for table in tables_read.tables if written.get(table, 0) > as_of)
+        marks = marks_of(tables_read)
+        return frozenset(t for t in tables_read.tables if self.last_change(t, marks)[0] > as_of)
+
+    def last_change(self, table: str, marks: Marks) -> tuple[int, str]:
+        """The stamp and the mark of the table's last write that concerns a reader of these."""
+        own = marks.get(table)
+        if own is None or WHOLE_TABLE in own:
+            return self.written.get(table, 0), WHOLE_TABLE
+        return self.marks.latest(table, own)
 
     def last_write(self, tables: Collection[str]) -> int:
         return max(self.written.get(table, 0) for table in (EVERYTHING, *tables))
 
     def newest_write(self, tables_read: TablesRead) -> int:
-        stamp = self.newest.get(tables_read.listed)
+        stamp = self.newest.get(tables_read.marks or tables_read.listed)
         if stamp is None:
-            stamp = self.last_write(tables_read.tables)
+            marks = marks_of(tables_read)
+            stamp = self.written.get(EVERYTHING, 0)
+            for table in tables_read.tables:
+                if self.written.get(table, 0) > stamp:
+                    stamp = max(stamp, self.last_change(table, marks)[0])
             if tables_read.tables <= self.watched:
                 if len(self.newest) >= MAX_MEMOS:
                     self.newest.clear()
-                self.newest[tables_read.listed] = stamp
+                self.newest[tables_read.marks or tables_read.listed] = stamp
         return stamp
 
     def after(self, news: News, watched: frozenset[str]) -> "LedgerSnapshot":
         """This snapshot, brought up to date with a reply from the ledger."""
         if news.position.epoch != self.position.epoch:
-            return LedgerSnapshot(news.position, news.clock, news.written, watched, {})
+            marks = MarkStamps()
+            written = marks.take_from(news.written)
+            return LedgerSnapshot(news.position, news.clock, written, watched, {}, marks)
         watched = self.watched if watched <= self.watched else self.watched | watched
         if not news.written:
-            return LedgerSnapshot(news.position, news.clock, self.written, watched, self.newest)
-        return LedgerSnapshot(
-            news.position, news.clock, {**self.written, **news.written}, watched, {}
-        )
+            return self._replace(position=news.position, clock=news.clock, watched=watched)
+        written = {**self.written, **self.marks.take_from(news.written)}
+        return LedgerSnapshot(news.position, news.clock, written, watched, {}, self.marks)
 
 
 class Reading(NamedTuple):
@@ -77,7 +92,7 @@ class Mirror:
     """Keeps the latest snapshot, and asks the ledger only for what is new."""
 
     def __init__(self) -> None:
-        self.snapshot = LedgerSnapshot(Position(), b"", {}, frozenset(), {})
+        self.snapshot = LedgerSnapshot(Position(), b"", {}, frozenset(), {}, MarkStamps())
         self._readings: deque[Reading] = deque(maxlen=READINGS_KEPT)
         self._lock = threading.Lock()
 

@@ -7,20 +7,24 @@ connection's `Transaction`, and reported once that is over: at once, in autocomm
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_stampede.core.capture import Capture, current_capture
+from django_stampede.core.capture import Capture, current_capture, open_captures, within_request
 from django_stampede.core.database import Write
 from django_stampede.hooks import drivers, private
 from django_stampede.hooks.events import Proceed, TransactionStep
+from django_stampede.hooks.queries import OrmQuery
 from django_stampede.runtime.primitives import clock
 from django_stampede.tracking.catalog import UNKNOWN_CATALOG, Catalog
 from django_stampede.tracking.copies import schema_changed
 from django_stampede.tracking.databases import catalog_of
-from django_stampede.tracking.schema import SCHEMA
+from django_stampede.tracking.marks import DECLARED
+from django_stampede.tracking.schema import ANY_TABLE, SCHEMA
+from django_stampede.tracking.selects import select_of
+from django_stampede.tracking.shapes import marks_of_write
 from django_stampede.tracking.statements import (
     UNREADABLE,
     WRITES_EVERYTHING,
@@ -33,7 +37,10 @@ from django_stampede.tracking.vendors import has_unfinished_query, vendor_named
 
 Report = Callable[[frozenset[Write]], None]
 NoteStatement = Callable[[Capture, Statement], None]
+QuietFields = Callable[[], frozenset[int]]
 _SCHEMA_CHANGE = Write(SCHEMA)
+# In one transaction. Further writes count for their whole tables.
+MAX_MARKED_WRITES = 200
 
 
 class Observer:
@@ -55,12 +62,76 @@ class Observer:
         self._followed_as_of = math.inf  # of the oldest catalog that the writes were followed in
         self.is_migrating = False
 
+        self._query: OrmQuery | None = None  # the ORM's that is running
+        self._query_reads: Statement | None = None  # its SELECT, once that has been sent
+        self._configured_at = -math.inf  # when a statement such as SET last changed the connection
+
+    # Queries of the ORM
+
+    def run_query(self, proceed: Proceed, query: OrmQuery, quiet: QuietFields) -> object:
+        """Its statements come to `run_statement`, which can then tell more about them."""
+        capture = current_capture()
+        if not (capture or query.is_write):
+            return proceed()
+        outer = self._query, self._query_reads
+        self._query = query
+        self._query_reads = None
+        select = None
+        try:
+            result = query.run(proceed)
+            if capture and self._query_reads:
+                statement = self._query_reads
+                fields = quiet() if self._can_repeat(statement, capture) else None
+                with suppress(Exception):  # a compiler that is not Django's may lack something
+                    select = select_of(query, statement.reads, result, fields)
+            return result
+        finally:
+            if capture and select:
+                capture.database.add_select(select)
+            elif capture and self._query_reads:
+                capture.database.whole_tables |= self._query_reads.reads
+            self._query, self._query_reads = outer
+
+    def _can_repeat(self, statement: Statement, capture: Capture) -> bool:
+        """Whether a recheck could run it, and get the same rows if none have changed."""
+        if not capture.is_tracked or statement.is_random or ANY_TABLE in statement.reads:
+            return False
+        began = within_request(open_captures.get())[0].database.began
+        is_filtered = not statement.reads.isdisjoint(self._catalog.with_hidden_rules)
+        return self._configured_at < began and not is_filtered
+
+    def _query_of(self, sql: object, statements: Sequence[Statement]) -> OrmQuery | None:
+        query = self._query
+        is_its_own = query and len(statements) == 1 and any(sql is s for s in query.statements)
+        return query if is_its_own else None
+
+    def _refined(
+        self, query: OrmQuery, given: Statement, completed: Statement, cursor: Any
+    ) -> frozenset[Write]:
+        """What a write of the ORM has changed: with its marks, or nothing if it found no rows."""
+        if completed.writes != given.writes or len(given.writes) != 1:
+            return completed.writes
+        (write,) = given.writes
+        calls_function = not self._catalog.functions.keys().isdisjoint(given.calls)
+        if calls_function or not self._catalog.is_plain(write.table):
+            return completed.writes
+        with suppress(Exception):
+            # With RETURNING, SQLite counts no rows. In a pipeline, nothing has run yet.
+            is_counted = not (query.is_insert or self._blocks or cursor.description)
+            if is_counted and cursor.rowcount == 0:
+                return frozenset()
+            if len(self._transaction.writes) < MAX_MARKED_WRITES:
+                return frozenset({write._replace(marks=marks_of_write(query, write))})
+        return completed.writes
+
     # Statements
 
     def run_statement(self, execute: Proceed, cursor: Any, sql: object) -> object:
         """`cursor` is the driver's."""
         connection = self._connection
         statements = statements_in(sql, connection)
+        given = statements
+        query = self._query_of(sql, statements)
         as_of = self._cursors.add(cursor, connection.connection) if self._cursors else clock()
         if self._transaction.began is None and self._is_in_transaction():
             self._transaction.began = as_of
@@ -72,9 +143,13 @@ class Observer:
             catalog = self._current_catalog(as_of)
             statements = [catalog.complete(each) for each in statements]
         if capture:
+            if query and statements[0].is_query and statements[0].reads:
+                self._query_reads = statements[0]
             for statement in statements:
                 if statement.reads:
-                    self.read(statement.reads, as_of)
+                    self.read(statement.reads, as_of, bool(query and statement.is_query))
+            if _configures(statements, sql, connection):
+                self._configured_at = clock()
         if len(statements) == 1 and statements[0].is_query:
             if capture:
                 self._note(capture, statements[0])
@@ -93,15 +168,20 @@ class Observer:
             if catalog is None and _needs_catalog(_writing(statements), None):
                 catalog = self._current_catalog(as_of)
                 statements = [catalog.complete(each) for each in statements]
-            self._apply(statements, catalog or UNKNOWN_CATALOG, has_succeeded)
+            changed = None
+            if query and has_succeeded and catalog is self._catalog:
+                changed = self._refined(query, given[0], statements[0], cursor)
+            self._apply(statements, catalog or UNKNOWN_CATALOG, has_succeeded, changed)
 
-    def read(self, tables: frozenset[str], as_of: float | None = None) -> None:
+    def read(
+        self, tables: frozenset[str], as_of: float | None = None, has_select: bool = False
+    ) -> None:
         capture = current_capture()
         if capture is None:
             return
         transaction = self._transaction
         as_of = as_of or transaction.began or clock()
-        capture.database.add_query(self._connection.alias, tables, as_of)
+        capture.database.add_query(self._connection.alias, tables, as_of, has_select=has_select)
         if transaction.writes and not transaction.was_reported:
             capture.database.uncommitted |= transaction.writes
             transaction.show_to_caller()
@@ -109,7 +189,8 @@ class Observer:
     def declare(self, writes: frozenset[Write]) -> None:
         """For writes whose SQL was not seen."""
         catalog = self._current_catalog(self._transaction.began or clock())
-        self._add(catalog.complete(Statement(writes=writes)).writes, catalog)
+        completed = catalog.complete(Statement(writes=writes)).writes
+        self._add(frozenset(w._replace(marks=frozenset({DECLARED})) for w in completed), catalog)
         if self._is_in_transaction():
             self._transaction.show_to_caller()
         elif not self._is_in_test_case():
@@ -126,14 +207,22 @@ class Observer:
             self._catalog = catalog
         return catalog
 
-    def _apply(self, statements: Sequence[Statement], catalog: Catalog, succeeded: bool) -> None:
+    def _apply(
+        self,
+        statements: Sequence[Statement],
+        catalog: Catalog,
+        succeeded: bool,
+        changed: frozenset[Write] | None,
+    ) -> None:
+        """`changed` takes the place of a single statement's writes."""
         capture = current_capture()
         for statement in statements:
             if capture:
                 self._note(capture, statement)
             # Also after an error: some rows, or a commit whose answer was lost, may stand.
-            if statement.writes:
-                self._add(statement.writes, catalog)
+            writes = statement.writes if changed is None else changed
+            if writes:
+                self._add(writes, catalog)
             if statement.control:
                 self._control(statement, succeeded, is_alone=len(statements) == 1)
         if not self._blocks:
@@ -228,7 +317,8 @@ class Observer:
 
     def _undo(self, writes: frozenset[Write]) -> None:
         if self._transaction.was_reported:
-            self._publish(writes)
+            # To undo an INSERT is to delete, so the marks do not hold.
+            self._publish(frozenset(write._replace(marks=None) for write in writes))
 
     def _end_as_committed(self) -> None:
         writes = self._transaction.writes
@@ -247,6 +337,7 @@ class Observer:
     def reconnect(self) -> None:
         self.reset()
         self._catalog = UNKNOWN_CATALOG  # it may be to another database
+        self._configured_at = -math.inf  # what Django has set, it sets for each connection
 
     def end_transaction(self, proceed: Proceed, step: TransactionStep) -> None:
         if step == "commit":
@@ -300,6 +391,17 @@ def statements_in(sql: Any, connection: BaseDatabaseWrapper) -> Sequence[Stateme
         elif not isinstance(sql, str):
             return [UNREADABLE]
     return classify(sql, connection.vendor)
+
+
+def _configures(
+    statements: Sequence[Statement], sql: object, connection: BaseDatabaseWrapper
+) -> bool:
+    """Whether it may change what later queries on this connection give, as SET does."""
+    text = sql if isinstance(sql, str) else ""
+    if hasattr(connection, "schema_name") and text.startswith("SET search_path"):
+        return False  # django-tenants does so for a recheck too
+    has_other_effect = any(not (s.is_query or s.writes or s.control) for s in statements)
+    return has_other_effect or "set_config" in text or "SET_CONFIG" in text
 
 
 def _writing(statements: Sequence[Statement]) -> list[Statement]:

@@ -37,6 +37,7 @@ class TrackPolicy:
     """Which writes count for one cache, and how soon."""
 
     def __init__(self, given: conf.TrackSettings) -> None:
+        self.ignored_labels = given.ignore
         self._ignored: set[str] = set()
         self._ignored_columns: dict[str, set[str]] = defaultdict(set)
         self._lags: dict[str, float] = {}

@@ -3,14 +3,17 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from django_stampede.core.capture import Capture, capturing
 from django_stampede.core.database import DatabaseUse
 from django_stampede.core.tables_read import TablesRead, listing, tables_in
 from django_stampede.runtime.primitives import BoundedDict, clock
+from django_stampede.tracking.marks import declared_name
 from django_stampede.tracking.mirror import LedgerSnapshot, Mirror, Reading
 from django_stampede.tracking.policy import TrackPolicy, labels_to_ignore
+from django_stampede.tracking.probes import QueryProbe, give_same_rows, summarize, unpack_probes
 from django_stampede.tracking.transactions import pending_writes
 
 logger = logging.getLogger("django_stampede")
@@ -26,13 +29,14 @@ class _RowsAsOf(NamedTuple):
     moment: float  # on the deadline clock, and without a replica's lag, which the site allows
 
 
-def _with_inherited(use: DatabaseUse, around: Sequence[DatabaseUse]) -> DatabaseUse:
+def _with_inherited(use: DatabaseUse | None, around: Sequence[DatabaseUse]) -> DatabaseUse:
     """A page or fragment may show rows and values that were loaded before it began."""
     reads = DatabaseUse()
     for outer in around:
         reads.add(outer)
     reads.parts = {part: age for part, age in reads.parts.items() if not part.is_output}
-    reads.add(use)
+    if use:
+        reads.add(use)
     return reads
 
 
@@ -74,6 +78,7 @@ class TrackedBuild:
         sources += self._missed_writes(use, around, tables)
         self._warn_of_own_writes(use, name, tables)
         ages = reads.parts.copy().values()
+        marks, probes = summarize(use, _with_inherited(None, around), tables, is_output=inherits)
         return TablesRead(
             epoch,
             as_of=min(each.stamp for each in sources),
@@ -84,7 +89,55 @@ class TrackedBuild:
             head_start=began - min(each.moment for each in sources),
             is_output=inherits,
             listed=listing(tables),
+            marks=marks,
+            probes=probes,
         )
+
+    def recheck(self, entries: Collection[TablesRead]) -> Mapping[TablesRead, TablesRead]:
+        suspects: dict[str, QueryProbe] = {}
+        for tables_read in entries:
+            probes = self._suspects(tables_read)
+            if probes is None:
+                return {}
+            suspects.update((probe.digest, probe) for probe in probes)
+        if pending_writes():
+            return {}
+
+        # The caller's own capture hears of the entry, and not of these queries.
+        block = Capture("block")
+        block.passes_on_tables = False
+        with capturing(block):
+            if not give_same_rows(list(suspects.values())):
+                return {}
+        # Race: a writer commits, but the probes run on a replica or in a transaction that does not
+        # show that yet. They answer that nothing has changed.
+        # Test: test_a_recheck_does_not_trust_rows_from_before_the_write
+        tables = {table for probe in suspects.values() for table in probe.marks}
+        if any(self._missed_writes(block.database, (), tables)):
+            return {}
+        stamp = self._start.position.stamp
+        read_at = time.time() - (clock() - self.began)
+        return {old: old._replace(as_of=stamp, read_at=read_at, head_start=0.0) for old in entries}
+
+    def _suspects(self, tables_read: TablesRead) -> list[QueryProbe] | None:
+        """The probes that a write may have changed. None if they cannot settle it."""
+        snapshot = self._mirror.snapshot  # it has all that the stamp covers, and perhaps more
+        as_of = tables_read.as_of
+        epochs = {snapshot.position.epoch, self._start.position.epoch, tables_read.epoch}
+        if (
+            len(epochs) > 1
+            or snapshot.last_write([*map(declared_name, tables_read.tables)]) > as_of
+        ):
+            return None
+        probes = unpack_probes(tables_read.probes)
+        if probes is None:
+            return None
+        suspects = [
+            probe
+            for probe in probes
+            if any(snapshot.last_change(table, probe.marks)[0] > as_of for table in probe.marks)
+        ]
+        return suspects if all(probe.question for probe in suspects) else None
 
     def is_private(self, tables_read: TablesRead) -> bool:
         return self._policy.changes_any(self._pending, tables_read.tables)

@@ -15,7 +15,7 @@ from django_stampede.core.capture import current_capture, is_in_request
 from django_stampede.core.database import Age, Part, Write
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Runtime
-from django_stampede.core.ledger import LedgerStore, Position
+from django_stampede.core.ledger import MARK_SEPARATOR, LedgerStore, Position
 from django_stampede.core.tables_read import TablesRead
 from django_stampede.proxies.keys import ALL_PAGES, table_key
 from django_stampede.proxies.purging import purge
@@ -24,6 +24,13 @@ from django_stampede.runtime.executors import drive
 from django_stampede.runtime.retrying import FirstContact
 from django_stampede.tracking.backlog import UnsentTables
 from django_stampede.tracking.copies import sites_checked
+from django_stampede.tracking.marks import (
+    DECLARED,
+    declared_name,
+    describe,
+    marks_of,
+    names_to_stamp,
+)
 from django_stampede.tracking.mirror import LedgerSnapshot, Mirror, Reading
 from django_stampede.tracking.policy import TrackPolicy
 from django_stampede.tracking.recording import TrackedBuild
@@ -89,13 +96,16 @@ class TableTracker:
         tables = self.policy.changed_by(writes)
         if not tables:
             return
+        counted = [write for write in writes if self.policy.counts(write)]
+        marks = names_to_stamp(counted, tables)
+        tables |= {declared_name(w.table) for w in counted if w.marks and DECLARED in w.marks}
         drive(self._fallback.sync_ledger(self._fallback_mirror.snapshot.position, tables, ()))
         try:
             # `migrate`, `loaddata` and tests must not stall where no Redis is running.
             has_answered = self._mirror.snapshot.position.epoch
             if not (has_answered or is_in_request() or self.first_contact.is_over()):
                 raise TimeoutError("Redis has not answered yet.")
-            drive(self._sync(self._store, written=tables))
+            drive(self._sync(self._store, written=tables, marks=marks))
         except BaseException as error:
             self._backlog.add(tables, error)
             _purge_proxies(tables)
@@ -109,7 +119,11 @@ class TableTracker:
         self._backlog.close(last_attempt=not self.first_contact.is_hung())
 
     async def _sync(
-        self, store: LedgerStore, written: Collection[str] = (), watch: Collection[str] = ()
+        self,
+        store: LedgerStore,
+        written: Collection[str] = (),
+        watch: Collection[str] = (),
+        marks: Collection[str] = (),
     ) -> tuple[LedgerSnapshot, Reading]:
         if store is self._fallback:
             return await self._fallback_mirror.sync(store, written, watch)
@@ -118,7 +132,9 @@ class TableTracker:
         if doubt and await doubt.outdate(store):
             _purge_proxies([EVERYTHING])
         with self._backlog.sending() as unsent:
-            reply = await self._mirror.sync(store, {*written, *unsent}, watch)
+            # The backlog keeps no marks, so a table that is in it must be stamped without any.
+            marks = [mark for mark in marks if mark.partition(MARK_SEPARATOR)[0] not in unsent]
+            reply = await self._mirror.sync(store, {*written, *unsent, *marks}, watch)
         self._recovery.settle(doubt)
         sites_checked.advance(sent_at)
         if written or unsent:
@@ -132,9 +148,10 @@ class TableTracker:
         if self._backlog.tables or self._recovery.doubt or writing.get():
             return False
         known = self._mirror.snapshot
+        newest = known.newest.get(tables_read.marks or tables_read.listed, math.inf)
         return (
             clock == known.clock
-            and known.newest.get(tables_read.listed, math.inf) <= tables_read.as_of
+            and newest <= tables_read.as_of
             and tables_read.epoch == known.position.epoch
             and tables_read.refresh_at == math.inf
         )
@@ -167,12 +184,18 @@ class TableTracker:
             return entry
         if self.has_pending_writes(tables_read):
             return entry.marked(invalid=True)
+        has_backlog = bool(self._backlog.tables)
         _, changed = self._changed(tables_read)
         refresh_at, deadline = self._limits(tables_read, changed)
         now = time.time()
         if now < refresh_at:
             return entry
-        return entry.marked(invalid=now >= deadline)
+        is_ended = now >= deadline
+        has_other_faults = entry.invalid or tables_read.refresh_at < math.inf
+        # A write that waits in the backlog has no stamp yet, by which to choose the probes.
+        has_other_faults = has_other_faults or has_backlog
+        may_be_current = tables_read.probes and entry.is_fresh(now) and not has_other_faults
+        return entry.marked(invalid=is_ended, suspect=bool(is_ended and may_be_current))
 
     def _changed(self, tables_read: TablesRead) -> tuple[Position, frozenset[str]]:
         """The mirror's position, and which of the entry's tables were written up to there."""
@@ -205,6 +228,18 @@ class TableTracker:
     def outdated_by(self, tables_read: TablesRead) -> tuple[str, ...]:
         return tuple(sorted(self._changed(tables_read)[1]))
 
+    def writes_since(self, tables_read: TablesRead) -> dict[str, str]:
+        """For each of those tables, its last write that concerns the entry, in words."""
+        snapshot = self._mirror.snapshot
+        is_lost = tables_read.epoch != snapshot.position.epoch
+        if is_lost or snapshot.last_write(()) > tables_read.as_of:
+            return {EVERYTHING: "a write that counts for all tables, such as a migration"}
+        marks = marks_of(tables_read)
+        return {
+            table: describe(table, snapshot.last_change(table, marks)[1])
+            for table in self.outdated_by(tables_read)
+        }
+
     def has_pending_writes(self, tables_read: TablesRead | None = None) -> bool:
         if not writing.get():
             return False
@@ -229,7 +264,8 @@ class TableTracker:
             # every write to the page's other tables since this part was built.
             latest = max(position, own) if position.epoch == own.epoch else position
             age = Age(latest, now, refresh_at, deadline)
-        capture.database.add_part(Part(self, tables_read.listed, tables_read.is_output), age)
+        part = Part(self, tables_read.listed, tables_read.is_output, tables_read.probes)
+        capture.database.add_part(part, age)
 
     async def record(self, store: LedgerStore, max_lag: float | None) -> TrackedBuild:
         # Race: a writer commits after the callback's query, but before its result is stored. This

@@ -125,6 +125,7 @@ class PostgreSQL(Vendor):
     TABLES = """
         SELECT DISTINCT relname, relkind::text FROM pg_class WHERE relkind IN ('r', 'p', 'm', 'f')
     """
+    HIDDEN_RULES = "SELECT relname FROM pg_class WHERE relrowsecurity"
     # An extension's functions, such as PostGIS', are taken to touch no table.
     _SITES_OWN = """
         p.pronamespace NOT IN ('pg_catalog'::regnamespace, 'information_schema'::regnamespace)
@@ -220,6 +221,7 @@ class PostgreSQL(Vendor):
             catalog.tables.add(name.lower())
             if kind == "f":  # a foreign table
                 catalog.views[name.lower()].add(ANY_TABLE)
+        catalog.with_hidden_rules.update(name.lower() for (name,) in select(self.HIDDEN_RULES))
         for view, source in select(self.VIEWS):
             catalog.views[view.lower()].add(source.lower() if source else ANY_TABLE)
         for name, is_volatile, body in select(self.FUNCTIONS):  # only a volatile one can write
@@ -264,6 +266,10 @@ class MySQL(Vendor):
         AND (delete_rule NOT IN ('RESTRICT', 'NO ACTION')
             OR update_rule NOT IN ('RESTRICT', 'NO ACTION'))
     """
+    HIDDEN_RULES = """
+        SELECT table_name FROM information_schema.columns
+        WHERE table_schema = DATABASE() AND LOWER(extra) LIKE '%on update%'
+    """
     KEY_COLUMNS = """
         SELECT constraint_name, referenced_column_name FROM information_schema.key_column_usage
         WHERE table_schema = DATABASE() AND referenced_column_name IS NOT NULL
@@ -278,6 +284,7 @@ class MySQL(Vendor):
     def fill(self, catalog: Catalog, select: Select) -> None:
         catalog.is_replica = select("SELECT @@read_only")[0][0] not in (0, "OFF")
         catalog.tables.update(name.lower() for (name,) in select(self.TABLES))
+        catalog.with_hidden_rules.update(name.lower() for (name,) in select(self.HIDDEN_RULES))
         for name, kind, access, body in select(self.FUNCTIONS):
             # The body is hidden from all but its owner. Then go by what the function declares.
             is_taken_to_read = not body and kind == "FUNCTION" and access != "MODIFIES SQL DATA"

@@ -7,13 +7,13 @@ from django.contrib.sessions.backends.signed_cookies import SessionStore
 from django.utils.functional import SimpleLazyObject
 
 from django_stampede import hooks
-from django_stampede.hooks import csrf, database, drivers, handler, locale, tracing
+from django_stampede.hooks import csrf, database, drivers, handler, locale, queries, tracing
 from django_stampede.hooks.patching import Patch, PatchSet
 from django_stampede.hooks.request import WatchedRequest
 from testproject.servers import ROOT
 from tests.support.explaining import explain
 
-LASTING = (*handler.PATCHES, *database.PATCHES, *csrf.PATCHES)
+LASTING = (*handler.PATCHES, *database.PATCHES, *csrf.PATCHES, *queries.PATCHES)
 
 
 def current(patches):

@@ -34,11 +34,12 @@ undo = []
 
 
 def read():
-    """The queries whose callbacks ran. Each must give what the database has."""
+    """The queries that were no plain hit. Each must give what the database has."""
     ran = set()
     for key, query in QUERIES.items():
-        cached = cache.remember(key, 600, lambda k=key, q=query: ran.add(k) or q())
-        assert cached == query(), key
+        if cache.inspect(key).state == "missing":
+            ran.add(key)
+        assert cache.remember(key, 600, query) == query(), key
     return ran
 
 

@@ -21,8 +21,8 @@ def test_what_was_stored_still_opens_and_still_follows_its_tables(configure, ann
     assert cache.get_many(["integer", "tagged"]) == {}
 
 
-def test_only_an_entry_that_read_a_table_has_the_second_version(cache, ann, server):
+def test_only_an_entry_that_read_a_table_has_a_later_version(cache, ann, server):
     cache.remember("tracked", 60, ann.book_set.count)
     cache.remember("plain", 60, lambda: 1)
-    assert server.get(cache.make_key("tracked"))[-9] == 2  # a miss to workers that know only 1
+    assert server.get(cache.make_key("tracked"))[-9] == 3  # a miss to earlier workers
     assert server.get(cache.make_key("plain")) == b"1"

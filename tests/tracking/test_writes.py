@@ -297,7 +297,7 @@ def test_a_write_reaches_the_next_read(workers, before, change):
 def test_a_write_outdates_only_what_read_its_table(workers, before):
     writer, reader = workers
     writer(update_through_a_join)  # it names the authors too
-    assert reader(read)[2] == {"books", "novels", "shelved", "view"}
+    assert reader(read)[2] == {"books", "shelved", "view"}  # the novels' rows are the same
 
 
 @no_write

@@ -115,6 +115,13 @@ def causes_of_writes(page: DryPage | None, trace: Trace) -> Iterator[Cause]:
         yield cause_of(Finding(reason, label), found)._replace(if_read=table)
 
 
+def causes_of_ending(page: DryPage) -> Iterator[Cause]:
+    """The writes that have outdated the stored copy, if there is one."""
+    mend = "The next visit keeps it if a recheck finds the same rows, and else renders it."
+    for table, write in page.ended_by.items():
+        yield Cause("note", "outdated", table, f"The stored page was outdated by {write}.", mend)
+
+
 def tables_at_stake(page: DryPage, trace: Trace) -> set[str]:
     """With TRACK, a write to one outdates the page, or a fragment in its holes, at once."""
     policy = page.visit.policy

@@ -1,4 +1,4 @@
-"""One request as it would go on an empty cache, with nothing looked up and nothing stored."""
+"""One request as it would go on an empty cache, with nothing served from it and nothing stored."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +13,8 @@ from django.http import HttpRequest
 
 from django_stampede.backends.aliases import StampedeBackend
 from django_stampede.core.capture import Capture, capturing
+from django_stampede.core.entry import LAGGING
+from django_stampede.core.reader import read_entry
 from django_stampede.core.tables_read import tables_in
 from django_stampede.holes.collector import need_unmet_by
 from django_stampede.holes.filling import Filling
@@ -24,7 +26,7 @@ from django_stampede.ops.sandbox import guarding_caches
 from django_stampede.pages.outcome import Outcome, rendered
 from django_stampede.pages.pending import PendingResponse
 from django_stampede.pages.render import PageRender, render_page
-from django_stampede.pages.variants import VariantKey
+from django_stampede.pages.variants import VariantKey, expected_key
 from django_stampede.pages.visit import Visit
 from django_stampede.tracking.tracker import TableTracker
 from django_stampede.visitor.inputs import Input
@@ -41,6 +43,7 @@ class DryPage(NamedTuple):
     tags: list[str]
     tables: set[str]
     is_tracked: bool
+    ended_by: dict[str, str]  # the writes since its stored copy was built, in words, by table
 
 
 class DryRun:
@@ -78,6 +81,7 @@ class DryRun:
 
     async def outcome_of(self, visit: Visit) -> Outcome:
         """That of a miss."""
+        ended_by = await _writes_since_stored(visit)
         self.trace.follow(private.lazy_nonce(visit.request), Input("nonce"))
         with self._stage("shared") as queries, capturing(Capture("build")) as capture:
             capture.is_tracked = visit.options.tracked
@@ -96,7 +100,7 @@ class DryRun:
             unfillable = need_unmet_by(render.holes, render.filling.locations)
             render = render._replace(evidence=replace(render.evidence, unfillable=unfillable))
         pending = PendingResponse(visit, render, variant)
-        self.page = DryPage(visit, pending, queries, blocks, tags, tables, is_tracked)
+        self.page = DryPage(visit, pending, queries, blocks, tags, tables, is_tracked, ended_by)
         return rendered(pending)
 
     async def _run_blocks(self, visit: Visit, render: PageRender) -> list[tuple[str, list[Query]]]:
@@ -126,6 +130,19 @@ class DryRun:
         finally:
             trace.stage = outer_stage
             queries += trace.queries[first:]
+
+
+async def _writes_since_stored(visit: Visit) -> dict[str, str]:
+    tracker = visit.handle.runtime.tracker
+    if not (isinstance(tracker, TableTracker) and visit.options.tracked):
+        return {}
+    with suppress(Exception):  # the rest of the report needs no Redis
+        key = expected_key(visit.request, visit.page_key).key
+        visit.handle.store.check([key])
+        entry = await read_entry(visit.handle, key)
+        if entry and entry.tables_read and entry.flags & LAGGING:
+            return tracker.writes_since(entry.tables_read)
+    return {}
 
 
 def _tables_of(visit: Visit, capture: Capture, queries: list[Query]) -> tuple[set[str], bool]:

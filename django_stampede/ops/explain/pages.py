@@ -14,6 +14,7 @@ from django_stampede.ops.explain.causes import (
     FORBIDS_CACHING,
     cause_of,
     cause_of_fragment,
+    causes_of_ending,
     causes_of_page,
     causes_of_writes,
     tables_at_stake,
@@ -151,6 +152,7 @@ def _explanation(
     ]
     causes += map(cause_of_fragment, run.trace.refused_fragments)
     causes += causes_of_writes(run.page, run.trace)
+    causes += causes_of_ending(page) if page else ()
 
     found = Explanation(url, status, details[0] if details else "", causes=causes)
     if "excluded" in details:

@@ -7,7 +7,15 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from django_stampede.core.counts import Sheet, add_to
-from django_stampede.core.ledger import STAMPS_PER_SECOND, News, Position, Reconnected
+from django_stampede.core.ledger import (
+    HAS_MARKS,
+    MARK_SEPARATOR,
+    STAMPS_PER_SECOND,
+    UNMARKED,
+    News,
+    Position,
+    Reconnected,
+)
 from django_stampede.core.store import PermitTerms
 from django_stampede.runtime.primitives import BoundedDict, Wakeups, clock
 
@@ -94,9 +102,16 @@ class MemoryLedger:
             epoch, last = self._position
             stamp = max(int(clock() * STAMPS_PER_SECOND), last + 1)
             self._position = Position(epoch, stamp)
-            for table in written:
-                self._written.pop(table, None)
-                self._written[table] = stamp
+            # The stamps are kept in order, so here a write without marks stamps "!" at once.
+            unmarked = [
+                f"{name}{MARK_SEPARATOR}{UNMARKED}"
+                for name in written
+                if MARK_SEPARATOR not in name
+                and f"{name}{MARK_SEPARATOR}{HAS_MARKS}" not in written
+            ]
+            for name in (*written, *unmarked):
+                self._written.pop(name, None)
+                self._written[name] = stamp
             # A caller who knows another epoch knows nothing of this ledger, and gets all of it.
             since = known.stamp if known.epoch == epoch else 0
             news = {}

@@ -87,3 +87,22 @@ class Loan(models.Model):
 
     def __str__(self):
         return f"Loan {self.pk}"
+
+
+class Copy(models.Model):
+    id = models.UUIDField(primary_key=True)
+    book = models.ForeignKey(Book, models.CASCADE)
+    wear = models.IntegerField(default=0)
+
+    def __str__(self):
+        return f"Copy {self.pk}"
+
+
+class Booking(models.Model):
+    pk = models.CompositePrimaryKey("copy_id", "day")
+    copy = models.ForeignKey(Copy, models.CASCADE)
+    day = models.IntegerField()
+    fee = models.IntegerField(default=0)
+
+    def __str__(self):
+        return f"Booking {self.pk}"

@@ -11,6 +11,7 @@
 --
 -- The ledger is one sorted set, so that an eviction takes all of it or none. Its members are:
 --   'w' .. table   scored with the stamp of the table's last write
+--   'w' .. mark    the same for a mark, which is a table's name, a tab and more
 --   'r' .. table   scored 0, if the table is watched
 --   'e' .. epoch   scored -1
 --   'i' .. run id  scored -2: the server process that the ledger was last seen on
@@ -49,8 +50,25 @@ end
 redis.call('ZADD', ledger, stamp, 'last')
 if run and (has_moved or not last_run) then redis.call('ZADD', ledger, -2, 'i' .. run) end
 
+-- Only a watched table's marks are kept. If its last write had none, the mark '!' takes over that
+-- write's stamp, which the table is about to lose.
+local keeps_marks = {}
+for i = 5, 4 + count do
+  local name = string.match(ARGV[i], '^(.*)\t~$')
+  if name and redis.call('ZSCORE', ledger, 'r' .. name) then
+    keeps_marks[name] = true
+    local written = redis.call('ZSCORE', ledger, 'w' .. name)
+    if written and written ~= redis.call('ZSCORE', ledger, 'w' .. ARGV[i]) then
+      redis.call('ZADD', ledger, written, 'w' .. name .. '\t!')
+    end
+  end
+end
+
 for i = 5, #ARGV do
-  if i < 5 + count then
+  local marked = i < 5 + count and string.match(ARGV[i], '^(.-)\t')
+  if marked then
+    if keeps_marks[marked] then redis.call('ZADD', ledger, stamp, 'w' .. ARGV[i]) end
+  elseif i < 5 + count then
     redis.call('ZADD', ledger, stamp, 'w' .. ARGV[i])
     if redis.call('ZSCORE', ledger, 'r' .. ARGV[i]) then has_moved = true end
   else

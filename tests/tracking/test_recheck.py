@@ -1,0 +1,390 @@
+"""After a write, an entry whose queries give the same rows is kept."""
+
+import zlib
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+from django.contrib.auth.models import User
+from django.db import connection, connections, transaction
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+from django_stampede import depends_on, tables_changed
+from django_stampede.core.entry import Entry
+from django_stampede.tracking import probes, recording
+from tests.support.callers import never, results
+from tests.support.databases import sql
+from tests.support.explaining import explain
+from tests.support.internals import wait_for_followers
+from tests.support.site import is_hit, status, template
+from tests.support.tracker import as_request, claims_held, ledger_keys, tables_read_by
+from tests.support.tracking import Query, elsewhere, name, rename
+from tests.tracking.library.models import Author, Book
+
+pytestmark = pytest.mark.usefixtures("ann")
+once = pytest.mark.parametrize("through", ["middleware"])
+RECHECKED = "hit; detail=rechecked"
+
+
+def annotate():
+    """A write to every author, which `name` does not show."""
+    Author.objects.update(note="seen")
+
+
+@contextmanager
+def after_the_probes(step):
+    def run(suspects):
+        is_same = probes.give_same_rows(suspects)
+        step()
+        return is_same
+
+    with mock.patch.object(recording, "give_same_rows", run):
+        yield
+
+
+def runs_after_a_write(cache, callback):
+    query = Query(callback)
+    cache.remember("k", 60, query)
+    annotate()
+    cache.remember("k", 60, query)
+    return query.runs
+
+
+def test_a_page_is_kept_if_its_rows_are_the_same(site):
+    view = site.page(lambda request: name())
+    site.get()
+    annotate()
+    response = site.get()
+    assert (status(response), response.content, view.runs) == (RECHECKED, b"Ann", 1)
+    assert status(site.get()).startswith("hit; ttl=")
+    rename()
+    assert (site.get().content, view.runs) == (b"Bo", 2)
+
+
+@once
+def test_a_rechecked_page_is_still_only_for_its_audience(site):
+    site.page(lambda request: f"{name()} {request.COOKIES.get('theme')}")
+    site.get()
+    annotate()
+    assert site.visitor(theme="dark").get().content == b"Ann dark"
+
+
+@once
+def test_a_page_is_rechecked_with_the_queries_of_its_parts(site, cache):
+    source = "{% load stampede %}{% cache_flexible 60 600 f %}{{ name }}{% endcache_flexible %}"
+    context = {"name": lambda: cache.remember("name", 60, name)}
+    template(source).render(context)
+    site.page(lambda request: template(source).render(context, request))
+    site.get()
+    annotate()
+    assert status(site.get()) == RECHECKED
+    rename()
+    assert site.get().content == b"Bo"
+
+
+def test_only_the_queries_that_the_write_concerns_are_run(cache):
+    cache.remember("k", 60, lambda: (name(), Book.objects.count()))
+    annotate()
+    with CaptureQueriesContext(connection) as queries:
+        assert cache.remember("k", 60, never) == ("Ann", 1)
+    assert ["library_author" in query["sql"] for query in queries] == [True]
+
+
+def test_a_batch_is_rechecked_once(cache, flavoured):
+    def names(keys):
+        return dict.fromkeys(keys, name())
+
+    cache = flavoured(cache)
+    cache.remember_many(["a", "b"], 60, names)
+    annotate()
+    with mock.patch.object(probes, "_gives_same_rows", wraps=probes._gives_same_rows) as run:
+        assert cache.remember_many(["a", "b"], 60, never) == {"a": "Ann", "b": "Ann"}
+    assert run.call_count == 1
+    rename()
+    assert cache.remember_many(["a", "b"], 60, names) == {"a": "Bo", "b": "Bo"}
+
+
+def test_it_keeps_the_entrys_times_and_tags(cache, server):
+    cache.flexible("k", (60, 600), name, tags="t")
+    key = cache.make_key("k")
+    server.expire(key, 100)
+    before = Entry(server.get(key))
+    annotate()
+    cache.flexible("k", (60, 600), never, tags="t")
+    after = Entry(server.get(key))
+    assert after.tables_read.as_of > before.tables_read.as_of
+    assert (after.stored_at, after.fresh_until) == (before.stored_at, before.fresh_until)
+    assert 50 < server.ttl(key) <= 100
+    cache.invalidate_tags("t")
+    assert cache.get("k") is None
+
+
+def test_callers_who_miss_together_share_one_recheck(cache):
+    cache.remember("k", 60, name)
+    annotate()
+    spy = mock.patch.object(recording, "give_same_rows", wraps=probes.give_same_rows)
+    with spy as run, claims_held(cache) as gate:
+        callers = [elsewhere(cache.remember, "k", 60, never) for _ in range(4)]
+        wait_for_followers(cache, "k", 3)
+        gate.finish()
+        assert results(callers) == ["Ann"] * 4
+    assert run.call_count == 1
+
+
+def test_a_write_during_a_recheck_is_not_covered_by_it(cache):
+    cache.remember("k", 60, name)
+    annotate()
+    with after_the_probes(lambda: elsewhere(rename).result()):
+        assert cache.remember("k", 60, never) == "Ann"
+    assert cache.remember("k", 60, name) == "Bo"
+
+
+def test_a_delete_during_a_recheck_wins(cache):
+    cache.remember("k", 60, name)
+    annotate()
+    with after_the_probes(lambda: cache.delete("k")):
+        cache.remember("k", 60, never)
+    assert cache.get("k") is None
+
+
+def test_an_invalidation_before_a_recheck_starts_is_seen(cache):
+    cache.remember("k", 60, lambda: name() + " old", tags="t")
+    annotate()
+    with claims_held(cache) as gate:
+        leader = elsewhere(lambda: cache.remember("k", 60, lambda: "new", tags="t"))
+        gate.wait_until_running()
+        cache.invalidate_tags("t")
+        follower = elsewhere(lambda: cache.remember("k", 60, lambda: "new", tags="t"))
+        wait_for_followers(cache, "k", 1)
+        gate.finish()
+        assert results([leader, follower]) == ["new", "new"]
+
+
+def test_a_recheck_does_not_trust_rows_from_before_the_write(cache):
+    query = Query()
+    cache.remember("k", 60, query)
+    cache.handle().runtime.tracker.policy._replica_lags["default"] = 60
+    annotate()
+    cache.remember("k", 60, query)
+    assert query.runs == 2
+
+
+def test_none_is_run_with_writes_pending(cache):
+    query = Query()
+    cache.remember("k", 60, query)
+    annotate()
+    with transaction.atomic():
+        Book.objects.update(title="Hail")
+        cache.remember("k", 60, query)
+    assert query.runs == 2
+
+
+def test_what_the_view_read_before_forces_a_build(cache):
+    def view():
+        note = Author.objects.get().note
+        return cache.remember("k", 60, lambda: name() + note)
+
+    assert as_request(view)() == "Ann"
+    annotate()
+    assert as_request(view)() == "Annseen"
+
+
+def test_a_query_for_what_is_due_by_now_finds_a_new_row(cache):
+    def joined():
+        return User.objects.filter(date_joined__lte=timezone.now()).count()
+
+    assert cache.remember("k", 60, joined) == 0
+    User.objects.create(username="new")
+    assert cache.remember("k", 60, joined) == 1
+
+
+def locking():
+    with transaction.atomic():
+        return list(Author.objects.select_for_update().values_list("name"))
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        lambda: (depends_on(Author), name()),
+        lambda: sql("SELECT name FROM library_author"),
+        lambda: (sql("PRAGMA case_sensitive_like = 0"), name()),
+        lambda: list(Author.objects.values_list("name").iterator()),
+        lambda: list(Author.objects.values_list("name").order_by("?")),
+        locking,
+    ],
+)
+def test_what_cannot_be_compared_is_built_again(cache, callback):
+    assert runs_after_a_write(cache, callback) == 2
+
+
+@pytest.mark.parametrize(
+    "limit", ["probes.MAX_SECONDS", "probes.MAX_PROBES", "probes.MAX_BYTES", "selects.MAX_ROWS"]
+)
+def test_so_is_what_is_over_a_limit(cache, monkeypatch, limit):
+    monkeypatch.setattr(f"django_stampede.tracking.{limit}", 0)
+    assert runs_after_a_write(cache, name) == 2
+
+
+def test_tables_changed_is_taken_at_its_word(cache):
+    cache.remember("k", 60, name)
+    tables_changed(Author)
+    assert cache.remember("k", 60, lambda: "built") == "built"
+
+
+def test_a_probe_runs_only_for_its_own_tenant(cache, monkeypatch):
+    monkeypatch.setattr(connections["default"], "schema_name", "one", raising=False)
+    assert runs_after_a_write(cache, name) == 1
+    annotate()
+    connection.schema_name = "other"
+    assert cache.remember("k", 60, lambda: "built") == "built"
+
+
+def test_sql_that_the_project_did_not_sign_is_not_run(cache, server):
+    cache.remember("k", 60, name)
+    key = cache.make_key("k")
+    entry = Entry(server.get(key))
+    signed = entry.tables_read.probes
+    edited = zlib.compress(zlib.decompress(signed[32:]).replace(b"LIMIT 1", b"LIMIT 7"))
+    tables_read = entry.tables_read._replace(probes=signed[:32] + edited)
+    server.set(key, entry.rewritten(entry.payload, entry.flags, tables_read).raw)
+    annotate()
+    with CaptureQueriesContext(connection) as queries:
+        assert cache.remember("k", 60, lambda: "built") == "built"
+    assert len(queries) == 0
+
+
+def test_an_error_counts_as_a_change_and_is_kept_to_a_savepoint(cache):
+    def fail_once(execute, text, *args):
+        if text.startswith("SELECT") and not failed:
+            failed.append(text)
+            text = "SELECT no_such_column"
+        return execute(text, *args)
+
+    failed = []
+    query = Query()
+    cache.remember("k", 60, query)
+    annotate()
+    with transaction.atomic(), CaptureQueriesContext(connection) as queries:
+        with connection.execute_wrapper(fail_once):
+            assert (cache.remember("k", 60, query), query.runs) == ("Ann", 2)
+        assert any(each["sql"].startswith("ROLLBACK TO") for each in queries)
+
+
+@once
+def test_explain_cache_says_which_write_outdated_a_page(site, ann):
+    def notes():
+        return [cause["summary"] for cause in explain()["causes"] if cause["detail"] == "outdated"]
+
+    site.page(lambda request: name())
+    site.get()
+    assert notes() == []
+    ann.save(update_fields=["name"])
+    assert notes() == ["The stored page was outdated by an UPDATE of library_author.name."]
+    Author.objects.create(name="Bo")
+    assert notes() == ["The stored page was outdated by an INSERT into library_author."]
+
+
+# Quiet columns
+
+
+@once
+@pytest.mark.parametrize("shown", ["username", "last_login"])
+def test_a_quiet_column_counts_only_for_a_page_that_read_it(site, shown):
+    user = User.objects.create(username="cy")
+    site.page(lambda request: str(getattr(User.objects.get(), shown)))
+    site.get()
+    user.last_login = timezone.now()
+    user.save()
+    response = site.get()
+    assert response.content.decode() == str(getattr(user, shown))
+    assert is_hit(response) == (shown == "username")
+
+
+def test_it_always_counts_for_a_value(cache):
+    user = User.objects.create(username="cy")
+    cache.remember("k", 60, User.objects.get)
+    user.last_login = timezone.now()
+    user.save()
+    assert cache.remember("k", 60, User.objects.get).last_login == user.last_login
+
+
+def test_a_watched_attribute_still_works_as_djangos_does(cache):
+    User.objects.create(username="cy", last_login=timezone.now())
+    cache.remember("k", 60, User.objects.get)
+    user = User.objects.defer("last_login").get()
+    assert user.get_deferred_fields() == {"last_login"}
+    assert user.last_login is not None
+    user.last_login = None
+    del user.last_login
+    assert user.last_login is not None
+
+
+# Marks
+
+
+def is_plain_hit(cache):
+    return cache.inspect("k").state == "fresh"
+
+
+def test_a_write_to_other_rows_needs_no_recheck(cache, ann):
+    other = Author.objects.create(name="Bo")
+    cache.remember("k", 60, lambda: list(Author.objects.get(pk=ann.pk).book_set.all()))
+    other.save()
+    Author.objects.create(name="Cy")
+    Book.objects.create(title="Hail", author=other)
+    assert is_plain_hit(cache)
+    Book.objects.create(title="Snow", author=ann)
+    assert not is_plain_hit(cache)
+
+
+def test_a_write_of_no_rows_is_none(cache):
+    cache.remember("k", 60, lambda: depends_on(Book))
+    Book.objects.filter(title="None such").update(title="Hail")
+    assert is_plain_hit(cache)
+
+
+def test_a_write_runs_no_more_sql(cache, ann):
+    cache.remember("k", 60, name)
+    statements = []
+    connection.connection.set_trace_callback(statements.append)
+    try:
+        ann.save()
+    finally:
+        connection.connection.set_trace_callback(None)
+    assert len(statements) == 1
+
+
+def test_an_earlier_releases_write_is_not_hidden_by_a_later_one_with_marks(cache, ann, server):
+    other = Author.objects.create(name="Bo")
+    cache.remember("k", 60, lambda: Author.objects.get(pk=ann.pk).name)
+    _, ledger = ledger_keys(cache)
+    stamp = int(server.zscore(ledger, "last")) + 1
+    server.zadd(ledger, {"wlibrary_author": stamp, "last": stamp})
+    other.save()
+    assert not is_plain_hit(cache)
+    assert server.zscore(ledger, "wlibrary_author") > stamp  # which is all that release reads
+
+
+def test_an_undone_insert_counts_in_a_test_case(cache, ann):
+    with transaction.atomic():
+        connection.atomic_blocks[0]._from_testcase = True
+        with transaction.atomic():
+            added = Author.objects.filter(pk=Author.objects.create(name="Bo").pk)
+            assert cache.remember("k", 60, lambda: len(added.all())) == 1
+            transaction.set_rollback(True)
+        assert cache.remember("k", 60, lambda: len(added.all())) == 0
+
+
+def test_the_ledger_is_bounded_and_has_no_marks_for_unread_tables(cache, server, monkeypatch):
+    monkeypatch.setattr("django_stampede.tracking.marks.BUCKETS", 4)
+    cache.remember("k", 60, name)
+    for number in range(20):
+        author = Author.objects.create(name=str(number))
+        author.save(update_fields=["note"])
+        Book.objects.create(title="Hail", author=author)
+    members = [each.decode() for each in server.zrange(ledger_keys(cache)[1], 0, -1)]
+    marks = {each.removeprefix("wlibrary_author\t") for each in members if "\t" in each}
+    assert marks == {"#0", "#1", "#2", "#3", ".note", "+", "~", "!"}
+    assert tables_read_by(cache, "k").marks
