@@ -157,6 +157,7 @@ def test_a_variable_that_no_module_holds_is_not_shared_once_it_is_read(site, kin
     site.page(lambda request: read())
     unread = site.page("plain", at="plain/")
     assert texts(site, "abab") == list("abab")
+    assert status(site.get(x_tenant="a")) == "fwd=bypass; detail=request-attribute"
     assert [site.get("/plain/", x_tenant=t).text for t in "ab"] == ["plain"] * 2
     assert unread.runs == 1
 
