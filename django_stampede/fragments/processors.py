@@ -18,7 +18,7 @@ from django_stampede.core.capture import Capture, open_captures
 from django_stampede.hooks import private
 from django_stampede.hooks.context import LookUps
 from django_stampede.hooks.objects import unwatched
-from django_stampede.visitor.inputs import PROCESSORS_GAVE, SESSION, Input
+from django_stampede.visitor.inputs import PROCESSORS_GAVE, SESSION, SESSION_IS_MODIFIED, Input
 from django_stampede.visitor.watch import watch_of
 
 # These have rules of their own.
@@ -89,9 +89,11 @@ def _inputs_behind(
             if private.is_unevaluated(output[name]):
                 bool(output[name])
     inputs = set(reads.inputs)
-    # Its first run may have taken the key out of the session.
-    if _changed_session(request) is not None and any(i.kind == "session-key" for i in inputs):
-        inputs.add(SESSION)
+    # Its first run may have taken the key out of the session, in this request or in a later one.
+    if any(each.kind == "session-key" for each in inputs):
+        inputs.add(SESSION_IS_MODIFIED)
+        if _changed_session(request) is not None:
+            inputs.add(SESSION)
     return gave, inputs
 
 

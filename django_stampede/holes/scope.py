@@ -107,7 +107,9 @@ def render_in(scope: Scope, around: Surroundings, nodelist: NodeList) -> str:
     context.template_name = around.template.name
     # The context is this hole's alone, so nothing needs to be popped.
     context.dicts += around.layers
-    context.dicts.append({**scope.processed(around.template.engine), **around.arguments})
+    # In a layer of its own, so that a fragment inside sees which of those variables it uses.
+    private.add_processor_output(context, dict(scope.processed(around.template.engine)))
+    context.dicts.append(dict(around.arguments))
     root, state = around.render_state
     root.setdefault(_SCOPE, scope)
     context.render_context.dicts = [root, state]

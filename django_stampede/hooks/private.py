@@ -164,6 +164,12 @@ def processor_output(context: Any) -> dict[str, object] | None:
     return None if index is None else context.dicts[index]
 
 
+def add_processor_output(context: Any, output: dict[str, object]) -> None:
+    """As the context's next layer, where `processor_output` finds it."""
+    context._processors_index = len(context.dicts)
+    context.dicts.append(output)
+
+
 def message_storage(request: HttpRequest) -> Any:
     return getattr(request, MESSAGES, None)
 

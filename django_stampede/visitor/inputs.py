@@ -23,6 +23,7 @@ class Input(NamedTuple):
 USER = Input("user")
 SESSION = Input("session")
 MESSAGES = Input("messages")
+SESSION_IS_MODIFIED = Input("session-is-modified")  # before a fragment began
 # These three are noted in the same way, but are things that the build did.
 SESSION_CHANGE = Input("session-change")
 MESSAGE_ADDED = Input("message-added")

@@ -26,6 +26,7 @@ from django_stampede.visitor.inputs import (
     PERSONAL_PART,
     PROCESSORS_GAVE,
     SESSION_CHANGE,
+    SESSION_IS_MODIFIED,
     Input,
     Inputs,
     header_value,
@@ -93,6 +94,8 @@ def _value_of(request: HttpRequest, each: Input, read: Inputs | None) -> object:
         return sorted(request.headers.items()) if name == EVERY else header_value(request, name)
     if kind == "cookie":
         return _all_cookies(request) if name == EVERY else request.COOKIES.get(name)
+    if each == SESSION_IS_MODIFIED:
+        return bool(getattr(vars(request).get("session"), "modified", False))
     if kind == "variable":
         return name in vars(request).get(PROCESSORS_GAVE, ())
     if kind == "session-key":

@@ -12,7 +12,7 @@ from django.urls import include, path
 
 from tests.support.callers import Loader
 from tests.support.layers import add_layer
-from tests.support.site import Site, template, urlpatterns
+from tests.support.site import Site, from_template, template, urlpatterns
 
 
 @pytest.fixture
@@ -167,6 +167,8 @@ def test_what_a_processor_took_out_of_the_session_reaches_nobody_else(site):
     buyer = site.visitor()
     buyer.get("/pay/")
     assert [buyer.get().text, site.get().text, buyer.get().text] == ["paid", "", ""]
+    buyer.get("/pay/")
+    assert [buyer.get().text, site.get().text] == ["paid", ""]
 
 
 @pytest.mark.parametrize("body", ["{{ shop }}", "{{ visits }}"])
@@ -181,6 +183,13 @@ def test_a_processor_may_replace_a_variable_of_djangos(site):
     use_processors(site.settings, shadows)
     site.route(with_fragment("{{ user }}"))
     assert [site.get().text, site.get(cookie="name=ann").text] == ["", "ann"]
+
+
+def test_one_inside_a_hole_sees_the_processors_too(site):
+    use_processors(site.settings, only_for_some)
+    fragment = "{% cache_flexible 60 600 f %}{{ offer }}{% endcache_flexible %}"
+    site.route(from_template(f"{{% load stampede %}}{{% nocache %}}{fragment}{{% endnocache %}}"))
+    assert [site.get(cookie=each).text for each in ("offer=a", "", "offer=b")] == ["a", "", "b"]
 
 
 def only_for_some(request):
