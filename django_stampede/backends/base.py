@@ -25,7 +25,7 @@ from django_stampede.core.handle import Handle, Runtime, Storage, Stores
 from django_stampede.runtime.executors import AWAITING, BLOCKING
 from django_stampede.signals import Emitter
 from django_stampede.stores.memory.store import MemoryStore
-from django_stampede.stores.outage import LeaseOnlyStore, Outage, OutageAwareStore, OutageMemory
+from django_stampede.stores.outage import LeaseOnlyStore, Outage, OutageMemory
 from django_stampede.tracking.tracker import tracker_for
 
 # The runtimes, by process id and configuration. The id also catches servers that fork without
@@ -105,7 +105,7 @@ class Backend(BaseCache):
             memory = OutageMemory(storage.wakeups, size, settings.outage_ttl)
         fallback = memory or LeaseOnlyStore(storage.wakeups)
         outage = Outage(storage.stores.blocking, memory)
-        stores = Stores(*(OutageAwareStore(store, outage) for store in storage.stores))
+        stores = Stores(*map(outage.guard, storage.stores))
         return Runtime(settings, emit, storage._replace(stores=stores), fallback, outage)
 
     def _storage(self, settings: conf.Settings, emit: Emitter) -> Storage:

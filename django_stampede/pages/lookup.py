@@ -56,8 +56,6 @@ _WROTE_ONCE = HitForMiss("write", provisional=True)
 
 
 async def outcome_of(visit: Visit) -> Outcome:
-    if unstored.is_probe(visit):
-        return await render_as_probe(visit)
     variant = variants.expected_key(visit.request, visit.page_key)
     for _ in range(MAX_KEYS_TRIED):
         result = await _look_up(visit, variant)
@@ -73,6 +71,8 @@ async def _look_up(visit: Visit, variant: VariantKey) -> Outcome | VariantKey:
     options = visit.options._replace(serves_stale=True) if visit.replay else visit.options
     found = await lookup(visit.handle, variant.key, visit.request.path, options)
     record = None if isinstance(found, Missing) else from_stored(found.value)
+    if not isinstance(record, Page) and unstored.is_probe(visit):
+        return await render_as_probe(visit)
     if isinstance(found, Missing) or record is None:
         return await _miss(visit, variant, found.entry)
     if isinstance(record, Page):

@@ -43,6 +43,7 @@ MAX_BACKLOG = 100_000
 RETRY_INTERVAL = 0.1
 # Each attempt looks at the whole backlog, so the pause grows by a second for this many items.
 CHECKED_PER_SECOND = 20_000
+_FREQUENT = "get", "get_with_clock", "read", "probe", "write", "increment", "expire"
 Read = Coroutine[Any, Any, T]
 StoreChange = Callable[[Store], Awaitable[T]]
 
@@ -167,6 +168,15 @@ class Outage(RetrySet[Removal]):
         self.memory = memory
         self._server: RedisStore = server
         self._sending_all = threading.Lock()
+        self._guards: list[OutageAwareStore] = []
+
+    def guard(self, server: Store) -> Store:
+        """The store to use in place of this one."""
+        guard = OutageAwareStore(server, self)
+        if self.memory is None:
+            self._guards.append(guard)
+            guard.stand_aside()
+        return guard
 
     def check(self, keys: Iterable[str], tags: Iterable[str]) -> None:
         """Raise at once if the server of any of these keys or tags is known to be down."""
@@ -190,6 +200,9 @@ class Outage(RetrySet[Removal]):
                 for values, generations, age in self._server.local_copies():
                     self.memory.start_with(values, generations, age)
                 self.memory.is_on = True
+            if removals:
+                for guard in self._guards:
+                    guard.step_in()
             self._add(removals)
 
     def apply(self, change: Callable[[Store], Any]) -> None:
@@ -260,6 +273,8 @@ class Outage(RetrySet[Removal]):
         return RETRY_INTERVAL + len(self.backlog) / CHECKED_PER_SECOND
 
     def _caught_up(self) -> None:
+        for guard in self._guards:
+            guard.stand_aside()
         # Other processes can invalidate again, and the memory would never hear of it.
         if self.memory:
             self.memory.is_on = False
@@ -286,6 +301,14 @@ class OutageAwareStore:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._server, name)
+
+    def stand_aside(self) -> None:
+        """With no memory and no backlog it has nothing to do, and must cost a hit nothing."""
+        vars(self).update((name, getattr(self._server, name)) for name in _FREQUENT)
+
+    def step_in(self) -> None:
+        for name in _FREQUENT:
+            vars(self).pop(name, None)
 
     @property
     def last_change(self) -> object:

@@ -10,6 +10,7 @@ from tests.support.callers import PATIENCE, Loader, eventually, never, results, 
 from tests.support.internals import (
     forbid_commands,
     knows_of_an_outage,
+    pause_backlog_retries,
     wait_for_followers,
     wait_for_holder,
 )
@@ -132,7 +133,8 @@ def test_locks_never_pretend(configure, own, ignore):
         cache.lock("x", 5).block(1, never)
 
 
-def test_an_editors_changes_wait_for_the_server(cache, own, settings):
+def test_an_editors_changes_wait_for_the_server(cache, own, settings, monkeypatch):
+    pause_backlog_retries(monkeypatch)  # so that the next read has to send them
     site = Site(settings, "decorator", is_async=False)
     site.page(at="blog/post/")
     site.get("/blog/post/")
@@ -150,7 +152,7 @@ def test_an_editors_changes_wait_for_the_server(cache, own, settings):
     own.start()
     eventually(lambda: not knows_of_an_outage(cache))
     assert [cache.remember(key, 60, lambda: "new", tags=key) for key in keys] == ["new"] * 4
-    eventually(lambda: not is_hit(site.get("/blog/post/")), seconds=5)
+    assert not is_hit(site.get("/blog/post/"))
 
 
 def test_inherited_methods_follow_ignore_exceptions(configure, own):
