@@ -34,11 +34,11 @@ def catalog_of(connection: BaseDatabaseWrapper, as_of: float, may_read: bool) ->
     driver = connection.connection
     vendor = vendor_named(connection.vendor)
     would_be_new = as_of > (known.as_of if known else schema_changed.at)
-    if not (may_read and would_be_new and driver is not None and vendor.can_select(driver)):
-        return known or UNKNOWN_CATALOG
-    if known:
-        known.expires_at = clock() + RETRY_AFTER  # so that other threads do not read it as well
     try:
+        if not (may_read and would_be_new and driver is not None and vendor.can_select(driver)):
+            return known or UNKNOWN_CATALOG
+        if known:
+            known.expires_at = clock() + RETRY_AFTER  # so that other threads do not read it too
         catalog = Catalog(as_of)
         with unannounced(), vendor.selecting(driver) as select:
             vendor.fill(catalog, select)

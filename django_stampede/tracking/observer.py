@@ -284,9 +284,11 @@ class Observer:
         """A transaction can end with no COMMIT, as on SQLite with the release of a savepoint."""
         connection = self._connection
         driver = connection.connection
-        self._is_open = driver is not None and self._vendor.is_in_transaction(
-            driver, self._has_begun, connection.autocommit
-        )
+        try:
+            is_open = self._vendor.is_in_transaction(driver, self._has_begun, connection.autocommit)
+        except Exception:  # it is closed, or it is not one of the usual drivers
+            is_open = self._has_begun or not connection.autocommit
+        self._is_open = is_open and driver is not None
         if not self._is_open:
             self._end_as_committed()
         elif self._transaction.writes and not self._transaction.was_reported:

@@ -231,7 +231,8 @@ def _verb_positions(tokens: Tokens) -> Iterator[int]:
     for index, token in enumerate(tokens):
         if token in VERBS:
             is_function = at(tokens, index + 1) == "(" and token != "update"
-            is_lock = at(tokens, index - 1) == "for" or at(tokens, index - 2) == "no"
+            before = tokens[max(index - 3, 0) : index]
+            is_lock = before[-1:] == ["for"] or before == ["for", "no", "key"]
             if not (is_function or is_lock):
                 yield index
 

@@ -72,10 +72,7 @@ class SQLite(Vendor):
     _INDEX = re.compile(r"\bUSING\s+\W?(fts|rtree)", re.IGNORECASE)
 
     def is_in_transaction(self, driver: Any, has_begun: bool, autocommit: bool) -> bool:
-        try:
-            return bool(driver.in_transaction)
-        except sqlite3.ProgrammingError:  # it is closed
-            return False
+        return bool(driver.in_transaction)
 
     def fill(self, catalog: Catalog, select: Select) -> None:
         views = {}
@@ -112,7 +109,7 @@ def has_unfinished_query(driver: sqlite3.Connection) -> bool:
     try:
         for _ in range(2):  # the first may only add it
             driver.create_function("stampede_probe", 0, int)
-    except sqlite3.Error:
+    except Exception:
         return True
     return False
 
@@ -203,17 +200,18 @@ class PostgreSQL(Vendor):
 
     @contextmanager
     def selecting(self, driver: Any) -> Iterator[Select]:
-        is_outside = driver.autocommit and driver.info.transaction_status == self.IDLE
+        was_idle = driver.info.transaction_status == self.IDLE
         with super().selecting(driver) as select:
-            if is_outside:
-                yield select
-                return
-            select("SAVEPOINT stampede_catalog")
+            if not was_idle:
+                select("SAVEPOINT stampede_catalog")
             try:
                 yield select
             finally:
-                select("ROLLBACK TO SAVEPOINT stampede_catalog")
-                select("RELEASE SAVEPOINT stampede_catalog")
+                if was_idle:
+                    driver.rollback()  # with autocommit off, our query began a transaction
+                else:
+                    select("ROLLBACK TO SAVEPOINT stampede_catalog")
+                    select("RELEASE SAVEPOINT stampede_catalog")
 
     def fill(self, catalog: Catalog, select: Select) -> None:
         catalog.is_replica = select("SELECT pg_is_in_recovery()")[0][0]
@@ -276,10 +274,7 @@ class MySQL(Vendor):
     """
 
     def is_in_transaction(self, driver: Any, has_begun: bool, autocommit: bool) -> bool:
-        try:
-            return has_begun or not driver.get_autocommit()  # also after SET autocommit = 0
-        except Exception:  # it is closed
-            return False
+        return has_begun or not driver.get_autocommit()  # also after SET autocommit = 0
 
     def fill(self, catalog: Catalog, select: Select) -> None:
         catalog.is_replica = select("SELECT @@read_only")[0][0] not in (0, "OFF")

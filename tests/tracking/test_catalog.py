@@ -379,6 +379,18 @@ def test_a_first_write_that_fails_does_not_keep_it_from_being_read(outdated_by):
     assert outdated_by(fail_in_a_savepoint_then_write) == {"title", "view"}
 
 
+def declare_with_autocommit_off():
+    transaction.set_autocommit(False)
+    with readings() as seen:
+        tables_changed(Author)
+    transaction.set_autocommit(True)  # PostgreSQL refuses that inside a transaction
+    assert len(seen) == 1
+
+
+def test_reading_it_leaves_no_transaction_open(outdated_by):
+    assert outdated_by(declare_with_autocommit_off) == {"name"}
+
+
 def migrate_and_count():
     def many_migrations(app_config, **kwargs):
         for _ in range(5) if app_config.label == "library" else ():

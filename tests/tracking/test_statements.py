@@ -1,5 +1,9 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from django_stampede.tracking.catalog import routine_of
+from django_stampede.tracking.sql import split
 from django_stampede.tracking.statements import Control, classify
 
 AUTHOR, BOOK = "library_author", "library_book"
@@ -128,3 +132,51 @@ def test_a_name_that_is_no_models_table_may_be_any(source, has_only_models):
 def test_a_random_order(order, is_random):
     (statement,) = classify(f"SELECT 1 FROM library_book ORDER BY {order}", "mysql")
     assert statement.is_random == is_random
+
+
+PIECES = [
+    *[
+        "select",
+        "with",
+        "insert",
+        "into",
+        "update",
+        "set",
+        "delete",
+        "from",
+        "join",
+        "as",
+        "copy",
+        "create",
+        "temp",
+        "table",
+        "for",
+    ],
+    *[
+        "begin",
+        "end",
+        "rollback",
+        "to",
+        "returning",
+        "using",
+        "new.a",
+        "library_book",
+        "`b`",
+        "$$",
+        "/*",
+        "*/",
+        "--",
+        "%s",
+    ],
+    *"()',;=[\\\"",
+    '"a"',
+]
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(PIECES)), st.sampled_from(["sqlite", "postgresql", "mysql"]))
+def test_broken_sql_is_left_for_the_database_to_refuse(pieces, vendor):
+    sql = " ".join(pieces)
+    writes = {write.table for each in classify(sql, vendor) for write in each.writes}
+    writes |= {change.table for change in routine_of(split(sql, vendor)).changes}
+    assert all(isinstance(table, str) for table in writes)
