@@ -1,11 +1,16 @@
-"""Shows each page to a visitor twice, uncached and cached, and compares what she gets."""
+"""Shows each page to a visitor twice, uncached and cached, and compares the two."""
 
 import difflib
+import multiprocessing
+import os
 import re
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from io import BytesIO
+from unittest import mock
 
+import django
 from django.contrib.messages import INFO
 from django.contrib.messages.storage.base import Message
 from django.contrib.messages.storage.cookie import CookieStorage
@@ -82,7 +87,7 @@ class Tally:
 
 
 class Visitor:
-    """A browser. `before_each_page(visitor)` can keep her in a state that a page would end."""
+    """A browser. `before_each_page(visitor)` can keep it in a state that a page would end."""
 
     def __init__(self, user=None, before_each_page=None):
         self.client = Client(enforce_csrf_checks=True)
@@ -98,7 +103,7 @@ class Visitor:
         self.client.cookies[storage.cookie_name] = storage._encode([Message(INFO, text)])
 
     def uncached(self, url, headers=None):
-        """The response and its query count. It leaves no trace in her cookies or the database."""
+        """The response and its query count. It leaves no trace in the cookies or the database."""
         twin = Client(**{_UNCACHED: True})
         twin.handler, twin.cookies = self.client.handler, deepcopy(self.client.cookies)
         with transaction.atomic():
@@ -122,6 +127,21 @@ class Visitor:
                 tally.differences[url] = "\n".join(diff)
             headers = {"Referer": f"http://testserver{url}"}
         return tally
+
+
+@contextmanager
+def other_process(**environment):
+    """Gives a function that calls another there. The process has the site's database and Redis."""
+    with mock.patch.dict(os.environ, environment):
+        pool = multiprocessing.get_context("spawn").Pool(1, django.setup)
+    with pool:
+        yield lambda function, *args: pool.apply_async(function, args).get(120)
+
+
+def page_for(url, cookies):
+    client = Client()
+    client.cookies = cookies
+    return comparable(client.get(url))
 
 
 def warm(urls):

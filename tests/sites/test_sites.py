@@ -12,10 +12,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.mark.parametrize(
-    ("package", "site"), [("wagtail", "wagtail_site"), ("oscar", "oscar_shop")]
+    ("package", "site", "module"),
+    [
+        ("oscar", "oscar_shop", "scenarios"),
+        ("oscar", "oscar_shop", "edits"),
+        ("wagtail", "wagtail_site", "scenarios"),
+        ("wagtail", "wagtail_site", "edits"),
+        ("cms", "cms_site", "edits"),
+    ],
 )
-@pytest.mark.parametrize("module", ["scenarios", "edits"])
-def test_the_recipe(package, site, module, start_server, tmp_path):
+def test_the_site(package, site, module, start_server, tmp_path):
     pytest.importorskip(package, reason="It is in the `sites` dependency group.")
     env = {**os.environ, "SITE_FOLDER": str(tmp_path), "REDIS_URL": start_server().url}
     command = [sys.executable, "-m", "pytest", "-q", "-s", "--noconftest", "--timeout=300"]

@@ -75,10 +75,7 @@ def test_an_order_shows_within_the_lag(urls, cold):
     assert Visitor().tour(pages).differences == {}
 
 
-def test_no_page_differs_after_any_edit(urls, cold, settings):
-    given = settings.CACHES["default"]
-    track = {**given["STAMPEDE"]["TRACK"], "MAX_LAG": {}}  # so prices and stock show at once too
-    settings.CACHES = {"default": {**given, "STAMPEDE": {**given["STAMPEDE"], "TRACK": track}}}
+def test_no_page_differs_after_any_edit(urls, no_track_setting, cold):
     rng = random.Random(1)
     edits = [change_the_price, sell_out, restock, rename, unpublish, change_the_menu, review]
     rng.shuffle(edits)

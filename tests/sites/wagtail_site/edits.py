@@ -57,7 +57,7 @@ def test_logging_in_and_saving_a_draft_outdate_no_page(urls, cold):
         assert (tally.differences, tally.misses) == ({}, {})
 
 
-def test_no_page_differs_after_any_edit(urls, cold):
+def test_no_page_differs_after_any_edit(urls, no_track_setting, cold):
     rng = random.Random(1)
     edits = [publish, unpublish, make_private, edit_the_snippet, change_the_menu]
     warm(urls)
