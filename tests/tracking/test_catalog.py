@@ -383,7 +383,7 @@ def declare_with_autocommit_off():
     transaction.set_autocommit(False)
     with readings() as seen:
         tables_changed(Author)
-    transaction.set_autocommit(True)  # PostgreSQL refuses that inside a transaction
+        transaction.set_autocommit(True)  # PostgreSQL refuses that inside a transaction
     assert len(seen) == 1
 
 
