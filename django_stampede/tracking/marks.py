@@ -38,7 +38,7 @@ DECLARED = "?"  # the only mark of a write that `tables_changed` told of
 
 # By table.
 Marks = Mapping[str, Collection[str]]
-_CONVERSIONS = "get_prep_value", "get_db_prep_value", "get_db_prep_save"
+_CONVERSIONS = "get_prep_value", "get_db_prep_value", "get_db_prep_save", "pre_save"
 
 
 @lru_cache(maxsize=4096)
