@@ -117,6 +117,7 @@ class SiteSettings:
     max_variants: int = parsing.option(1000, parsing.count)
     proxies: tuple[Any, ...] = parsing.option((), _proxies)  # each is a `proxies.Proxy`
     release: str | None = parsing.option(None, _release)
+    learn_holes: bool = parsing.option(True, parsing.flag)
     auto_holes: bool = parsing.option(True, parsing.flag)  # accepted, and without effect
 
     @property

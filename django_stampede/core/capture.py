@@ -73,6 +73,10 @@ class VisitorWatch(Protocol):
 class Tracer(Protocol):
     """Is told of things as they happen, so that `explain_cache` can name their lines."""
 
+    @property
+    def queries(self) -> Sequence[object]:
+        """One for each statement so far."""
+
     def note(self, kind: str, name: str = "") -> None: ...
 
     def note_statement(self, reads: frozenset[str], writes: frozenset[Write]) -> None: ...

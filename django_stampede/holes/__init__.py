@@ -1,6 +1,7 @@
 """Holes: the parts of a shared page or fragment that are run again for each response.
 
-A hole is a `{% nocache %}` tag, a CSRF token, a CSP nonce, or a call given to `on_each_visit`.
+A hole is a `{% nocache %}` tag, any other node that was learned to read the visitor, a CSRF token,
+a CSP nonce, or a call given to `on_each_visit`.
 
 1. A render for the cache has a collector in its capture (`collector.py`).
 2. A `{% nocache %}` tag (`node.py`) does not run there. It describes itself to the collector, and
@@ -14,4 +15,8 @@ A hole must print what it would if nothing were cached. So `differences.py` find
 has beyond its row, and a hit that needs anything which was not stored ends in `giving_up.py`.
 
 Where a tag cannot be put off, as outside a render for the cache, it is rendered *in place*.
+
+A learned hole takes the same four steps. `learner.py` finds it and stands in for the tag in step 2,
+with the help of `facts.py`, `outline.py`, `personal.py` and `deferring.py`. In step 4, `learned.py`
+gives it its variables, and checks that it has changed nothing else (`changes.py`).
 """

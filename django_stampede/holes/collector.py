@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 
 from django.db.models import Model
 from django.http import HttpRequest
-from django.template import Context, Node, Template, TemplateSyntaxError
+from django.template import Context, Template, TemplateSyntaxError
 from django.template.context import RenderContext
 from django.template.defaulttags import FilterNode, IfChangedNode
 from django.templatetags.cache import CacheNode
@@ -41,7 +41,6 @@ _WAYS_INTO_A_RESPONSE = (
     ],
 )
 _RENDERING_CALLS = {call for way in _WAYS_INTO_A_RESPONSE for call in way}
-_ANY_NODE = Node.render_annotated.__code__
 _FILTER_TAG = FilterNode.render.__code__
 _CACHE_TAG = CacheNode.render.__code__
 _IFCHANGED_TAG = IfChangedNode.render.__code__
@@ -130,6 +129,10 @@ def _render_again(template: Template, context: Context) -> str:
     return template.render(context)
 
 
+def is_on_any_request(attribute: str) -> bool:
+    return attribute in _ON_ANY_REQUEST or attribute.startswith(OWN_PREFIXES)
+
+
 def _set_since(before: dict[str, object], now: dict[str, object]) -> Iterator[str]:
     """The attributes that a view has set on the request for others to read.
 
@@ -137,7 +140,7 @@ def _set_since(before: dict[str, object], now: dict[str, object]) -> Iterator[st
     underscore is taken for a memo that makes itself, and an absent one reads as None or False.
     """
     for name, value in now.items():
-        is_for_others = not (name in _ON_ANY_REQUEST or name.startswith(("_", *OWN_PREFIXES)))
+        is_for_others = not (is_on_any_request(name) or name.startswith("_"))
         is_as_absent = name not in before and (value is None or value is False)
         if is_for_others and not is_as_absent and before.get(name, now) is not value:
             yield name
@@ -191,6 +194,19 @@ def collector_for_output(context: Context, location: str) -> HoleCollector | Non
     return collector if _output_arrives(collector, context, location) else None
 
 
+def renders_response(collector: HoleCollector, request: object) -> bool:
+    """Whether the template that the caller is in is the body of this collector's page."""
+    if _innermost_collector() is not collector or not collector.belongs_to(request):
+        return False
+    calls = []
+    for module, frame in frames():
+        if (module, frame.f_code.co_qualname) in _RENDERING_CALLS:
+            calls.append((module, frame.f_code.co_qualname))
+        if len(calls) == len(_WAYS_INTO_A_RESPONSE[0]):
+            break
+    return calls in _WAYS_INTO_A_RESPONSE
+
+
 def render_fragment(render: Callable[[], T]) -> T:
     """Call `render`. This function's frame shows on the stack where a fragment begins."""
     return render()
@@ -204,7 +220,7 @@ def _output_arrives(collector: HoleCollector, context: Context, location: str) -
     changing_tag = ""  # one that works on the text of its children
     for module, frame in frames():
         code = frame.f_code
-        if code is _ANY_NODE:
+        if code.co_name == "render_annotated":
             outermost_node = frame
         elif code is _FILTER_TAG:
             changing_tag = "filter"

@@ -1,7 +1,7 @@
 """Running an entry's holes for one visitor."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import tzinfo
 from functools import cached_property, partial
@@ -10,14 +10,17 @@ from typing import Any
 import django
 from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
-from django.template import Context
+from django.template import Context, Node
 from django.utils import timezone, translation
 from django.utils.html import escapejs
 
 from django_stampede.holes import arguments, calls, giving_up, locating
 from django_stampede.holes.collector import HoleCollector, need_unmet_by
+from django_stampede.holes.facts import Fact
 from django_stampede.holes.giving_up import Attempt, Placeholder
-from django_stampede.holes.node import NoCacheNode, node_at
+from django_stampede.holes.learned import LearnedFilling
+from django_stampede.holes.node import node_at
+from django_stampede.holes.outline import Numbering, location_of
 from django_stampede.holes.rows import HoleRows
 from django_stampede.holes.scope import (
     Layer,
@@ -61,24 +64,32 @@ class Filling:
         self._functions = [calls.find(call.module, call.name) for call in holes.calls]
         for call in holes.calls:
             arguments.decode(["list", *call.arguments], self._rows.lazy)  # to load them together
+        self._learned: LearnedFilling | None = None
         if self.may_block:
             self._attempt = Attempt(scope.request, self._rows)
+            if holes.learned:
+                self._learned = LearnedFilling(holes.learned, scope, self._rows, self._attempt)
             unmet = "" if holes.own else need_unmet_by(holes, self.locations)
             if unmet:
                 raise CannotFill(unmet)
 
     @property
     def may_block(self) -> bool:
-        return bool(self.locations or self._functions)
+        return bool(self.locations or self._functions or self.holes.learned)
+
+    @property
+    def facts(self) -> Collection[Fact]:
+        """What a hit that was given up has shown of its learned holes."""
+        return self._learned.facts if self._learned else ()
 
     def texts(self, collector: HoleCollector | None = None) -> Sequence[tuple[int, str]]:
         """Each hole's offset and text. Raises `CannotFill` if the hit has to be given up.
 
         With a collector, the tags are handed on to it, and their texts are its markers.
         """
-        if not self.locations:
+        if not (self.locations or self._learned):
             return [(offset, make(None)) for offset, make in self._texts]
-        with self._attempt:
+        with self._attempt, self._learned.running() if self._learned else _NO_CHANGE:
             if self.holes.request_attributes and not self.holes.own:
                 with self._request_without_view():
                     return [(offset, make(collector)) for offset, make in self._texts]
@@ -97,6 +108,7 @@ class Filling:
 
     def _call(self, location: str, function: calls.Function, *args: object) -> None:
         self._attempt.location = location
+        self._attempt.on_need = None
         calls.blocking(function)(*args)
 
     @contextmanager
@@ -125,24 +137,30 @@ class Filling:
 
     def _tag(self, hole: NodeHole) -> _MakeText:
         template = self._templates.find(hole.engine, hole.source)
-        node = node_at(template, hole.ordinal)
-        self.locations.append(node.location)
+        node: Node
+        if hole.learned:
+            node = Numbering.of(template).node_at(hole.ordinal)
+        else:
+            node = node_at(template, hole.ordinal)
+        self.locations.append(location_of(node))
         lazy_row = self._rows.lazy
         values = {name: arguments.decode(each, lazy_row) for name, each in hole.arguments.items()}
         blocks = self._templates.blocks_for(hole.engine, hole.inheritance)
-        return partial(self._run_tag, hole, node, template, blocks, values)
+        return partial(self._run_tag, hole, self.locations[-1], node, template, blocks, values)
 
     def _run_tag(
         self,
         hole: NodeHole,
-        node: NoCacheNode,
+        location: str,
+        node: Any,
         template: Any,
         blocks: locating.BlockState,
         values: dict[str, object],
         collector: HoleCollector | None,
     ) -> str:
         scope = self._scope
-        self._attempt.location = node.location
+        self._attempt.location = location
+        self._attempt.on_need = None
         self._attempt.unstored = hole.unstored
         processed = scope.processed(template.engine)  # in the request's own language
         with self._locale_of(hole):
@@ -153,8 +171,11 @@ class Filling:
                 template, blocks, values, self._layers_of(hole), (self._root, state),
                 hole.autoescape, hole.use_l10n, hole.use_tz,
             )  # fmt: skip
+            if hole.learned and self._learned:
+                return self._learned.render(hole.learned, node, around)
             if collector:
-                return node.defer(hole, around, scope, collector, hole.outer_arguments or ())
+                marker: str = node.defer(hole, around, scope, collector, hole.outer_arguments or ())
+                return marker
             text = render_in(scope, around, node.nodelist)
         # A page's {% render_block %} has long been rendered. A fragment's is still to come.
         if "sekizai" in sys.modules and not self._context and processed.get(sekizai_variable()):

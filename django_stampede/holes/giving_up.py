@@ -7,7 +7,7 @@
    nor stores an entry that lacks the same thing, so a hole's other effects are repeated only once.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from typing import NoReturn
 
@@ -90,13 +90,13 @@ class Placeholder:
 
 
 # Python looks special methods up on the class, past `__getattribute__`.
-_SPECIAL_METHODS = (
+SPECIAL_METHODS = (
     "getattribute", "setattr", "call", "str", "format", "bool", "hash", "len", "iter", "contains",
     "getitem", "setitem", "int", "float", "index", "neg", "abs", "round", "eq", "ne", "lt", "le",
     "gt", "ge", "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "floordiv",
     "rfloordiv", "mod", "rmod", "and", "rand", "or", "ror",
 )  # fmt: skip
-for _name in _SPECIAL_METHODS:
+for _name in SPECIAL_METHODS:
     setattr(Placeholder, f"__{_name}__", vars(Placeholder)["_use"])
 
 
@@ -111,6 +111,7 @@ class Attempt:
         # Of the hole that is running.
         self.location = ""
         self.unstored: Collection[str] = ()
+        self.on_need: Callable[[str], object] | None = None  # a learned hole's needs become facts
 
     def __enter__(self) -> None:
         if self._undo is None and self._request is not None:
@@ -129,7 +130,9 @@ class Attempt:
             raise signal
         if self._undo:
             self._undo.restore()
-        if signal.need:
+        if signal.need and self.on_need:
+            self.on_need(signal.need)
+        elif signal.need:
             note_need(self.location, signal.need)
         raise signal.error from None
 

@@ -79,7 +79,7 @@ def engine_named(alias: str) -> Engine:
     return engine
 
 
-def _all_named(engine: Engine, name: str) -> Iterator[Template]:
+def all_named(engine: Engine, name: str) -> Iterator[Template]:
     """The templates of this name. There are several where one overrides another."""
     skip: list[Origin] = []
     # Not `find_template`: loaders that replace these would cache a wrong answer for our `skip`.
@@ -108,14 +108,14 @@ def source_of(template: Template) -> TemplateSource:
 
 def template_from(engine: Engine, origin: Origin) -> Template:
     if isinstance(origin.template_name, str):
-        for template in _all_named(engine, origin.template_name):
+        for template in all_named(engine, origin.template_name):
             if is_same_origin(template.origin, origin):
                 return template
     raise CannotFill("no loader has its template")
 
 
 def template_with(engine: Engine, source: TemplateSource) -> Template:
-    for template in _all_named(engine, source[0]):
+    for template in all_named(engine, source[0]):
         if source_of(template)[1] == source[1]:
             return template
     raise CannotFill(f"{source[0]} has changed")

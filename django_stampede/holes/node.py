@@ -1,7 +1,7 @@
 """The `{% nocache %}` tag."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,7 @@ from django_stampede.holes.collector import (
 )
 from django_stampede.holes.giving_up import Placeholder
 from django_stampede.holes.scope import Layer, Scope, Surroundings, render_in, root_of
-from django_stampede.holes.stored import CannotFill, NodeHole, StoredArgument
+from django_stampede.holes.stored import CannotFill, NodeHole, StoredArgument, TemplateSource
 
 _NODES = "stampede.nocache"
 _ALWAYS_THERE = frozenset({"True", "False", "None"})
@@ -110,24 +110,7 @@ class NoCacheNode(Node):
         template = locating.template_with(engine, source)
         if node_at(template, self._ordinal)._text != self._text:
             raise CannotFill("it has changed since it was compiled")
-        try:
-            zone = arguments.encode(timezone.get_current_timezone(), arguments.no_row)
-        except arguments.Unstorable:
-            raise CannotFill("its time zone is another library's") from None
-        hole = NodeHole(
-            engine=locating.engine_alias(engine),
-            source=source,
-            ordinal=self._ordinal,
-            inheritance=locating.inheritance_of(engine, context) if self._uses_blocks else None,
-            arguments={},
-            unstored=(),
-            autoescape=around.autoescape,
-            use_l10n=around.use_l10n,
-            use_tz=around.use_tz,
-            language=translation.get_language(),
-            zone=zone,
-        )
-        return hole, template
+        return hole_at(context, source, self._ordinal, uses_blocks=self._uses_blocks), template
 
     def _need_to_stay(self, template: Template) -> str:
         """What the tag shares with the text around it, so that it cannot run after that text."""
@@ -170,11 +153,8 @@ class NoCacheNode(Node):
             if layers.keys().isdisjoint(_variables_in([self.named[name].token]))
         ]
         outer_loop = collector.outer_loop if sees_outer else None
-        loops = []
         loop = dict.get(layers.get("forloop", {}), "forloop")
-        while type(loop) is dict and "revcounter0" in loop and loop is not outer_loop:
-            loops.append([collector.number_of(loop), loop["counter0"], loop["revcounter0"]])
-            loop = loop["parentloop"]
+        loops = loops_from(loop, collector.number_of, outer_loop)
         given = {*_ALWAYS_THERE, *scope.processed(around.template.engine), *outer_arguments}
         if loops:
             given.add("forloop")
@@ -208,11 +188,47 @@ class NoCacheNode(Node):
             arguments=stored,
             unstored=tuple(sorted(unstored)),
             state=collector.number_of(around.render_state[1]),
-            loops=loops[::-1],
+            loops=loops,
             outer_arguments=outer_arguments if sees_outer else None,
             live_variables=unstored,
         )
         return collector.markers.add(hole, self.location)
+
+
+def hole_at(
+    context: Context, source: TemplateSource, ordinal: int, *, uses_blocks: bool
+) -> NodeHole:
+    """A hole with no variables yet, for the point that the render has reached."""
+    assert context.template is not None
+    engine = context.template.engine
+    try:
+        zone = arguments.encode(timezone.get_current_timezone(), arguments.no_row)
+    except arguments.Unstorable:
+        raise CannotFill("its time zone is another library's") from None
+    return NodeHole(
+        engine=locating.engine_alias(engine),
+        source=source,
+        ordinal=ordinal,
+        inheritance=locating.inheritance_of(engine, context) if uses_blocks else None,
+        arguments={},
+        unstored=(),
+        autoescape=context.autoescape,
+        use_l10n=context.use_l10n,
+        use_tz=context.use_tz,
+        language=translation.get_language(),
+        zone=zone,
+    )
+
+
+def loops_from(
+    loop: Any, number_of: Callable[[Layer], int], until: object = None
+) -> list[list[int]]:
+    """For `NodeHole.loops`, from the innermost `forloop`."""
+    loops = []
+    while type(loop) is dict and "revcounter0" in loop and loop is not until:
+        loops.append([number_of(loop), loop["counter0"], loop["revcounter0"]])
+        loop = loop["parentloop"]
+    return loops[::-1]
 
 
 def _variables_in(code: Iterable[str]) -> frozenset[str]:

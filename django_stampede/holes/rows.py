@@ -86,6 +86,7 @@ class HoleRows:
         self._loader = loader
         self._lazy: dict[int, LazyRow] = {}
         self._restored: dict[int, Model] = {}
+        self.on_load: Callable[[Model], None] | None = None
 
     def lazy(self, which: int | StoredRow) -> object:
         if self._own is not None and isinstance(which, int):
@@ -100,6 +101,12 @@ class HoleRows:
         return row
 
     def loaded(self, which: int | StoredRow) -> Model:
+        instance = self._load(which)
+        if self.on_load:
+            self.on_load(instance)
+        return instance
+
+    def _load(self, which: int | StoredRow) -> Model:
         if self._own is not None and isinstance(which, int):
             return self._own[which]
         row = self._row(which)

@@ -38,6 +38,9 @@ class Scope:
         self.request = request
         self.rows = RowLoader()
         self._processed: dict[Engine, Mapping[str, object]] = {}
+        self.outputs: list[
+            tuple[object, Mapping[str, object]]
+        ] = []  # of each processor that it ran
 
     @classmethod
     def of(cls, context: Context) -> "Scope":
@@ -56,7 +59,8 @@ class Scope:
         if engine not in self._processed:
             output: dict[str, object] = {}
             for processor in engine.template_context_processors:
-                output.update(processor(self.request))
+                self.outputs.append((processor, processor(self.request)))
+                output.update(self.outputs[-1][1])
             self._processed[engine] = output
         return self._processed[engine]
 
@@ -99,6 +103,15 @@ def _is_row(value: object) -> TypeGuard[Model]:
 
 def render_in(scope: Scope, around: Surroundings, nodelist: NodeList) -> str:
     """Variables that the nodes set stay inside, as they do in `{% with %}`."""
+    context = context_for(scope, around)
+    # In a layer of its own, so that a fragment inside sees which of those variables it uses.
+    private.add_processor_output(context, dict(scope.processed(around.template.engine)))
+    context.dicts.append(dict(around.arguments))
+    return render_with(context, around, nodelist)
+
+
+def context_for(scope: Scope, around: Surroundings) -> Context:
+    """It has neither the arguments nor the context processors' variables yet."""
     context = Context() if scope.request is None else RequestContext(scope.request)
     context.autoescape = around.autoescape
     context.use_l10n = around.use_l10n
@@ -107,14 +120,14 @@ def render_in(scope: Scope, around: Surroundings, nodelist: NodeList) -> str:
     context.template_name = around.template.name
     # The context is this hole's alone, so nothing needs to be popped.
     context.dicts += around.layers
-    # In a layer of its own, so that a fragment inside sees which of those variables it uses.
-    private.add_processor_output(context, dict(scope.processed(around.template.engine)))
-    context.dicts.append(dict(around.arguments))
     root, state = around.render_state
     root.setdefault(_SCOPE, scope)
     context.render_context.dicts = [root, state]
     context.render_context.template = around.template
+    return context
 
+
+def render_with(context: Context, around: Surroundings, nodelist: NodeList) -> str:
     # A fragment inside may show these rows with no query of its own, so tracking is told of them.
     for value in around.arguments.values():
         if _is_row(value):
@@ -122,6 +135,7 @@ def render_in(scope: Scope, around: Surroundings, nodelist: NodeList) -> str:
 
     if around.blocks.versions is None and around.blocks.current is None:
         return nodelist.render(context)
+    state = around.render_state[1]
     outer_versions = state.get(BLOCK_CONTEXT_KEY)  # a fragment's holes use the live state
     around.blocks.enter(context)
     try:

@@ -35,12 +35,37 @@ class Inheritance(NamedTuple):
     block: str | None  # the innermost of them
 
 
+class LearnedHole(NamedTuple):
+    """What a hole that nobody wrote has beyond a `{% nocache %}`."""
+
+    node: str  # its name in the facts
+    number: int  # among the page's learned holes
+    # By variable, where a hit finds its value: with a processor, the request or an earlier hole.
+    references: Mapping[str, Sequence[Any]]
+    exports: Sequence[str]  # the variables that it may set for later holes
+    sees_processors: bool  # False in an inclusion tag's template, for one
+
+
+class LearnedPage(NamedTuple):
+    """What the shared part of a page with learned holes has relied on."""
+
+    name: str  # its template's, in the facts
+    engine: str
+    skipped: Sequence[str]  # the eager context processors
+    looked_up: Sequence[str]  # the variables that those must not give
+    withheld: Sequence[str]  # the processors' variables whose values it changed
+    shared_objects: Sequence[str]  # those that it used, whose values no hole may change
+    request_values: Mapping[str, StoredArgument]  # the attributes that the view set
+    request_memos: Sequence[str]  # the others that were set, whose values are not stored
+    attributes_read: Sequence[str]  # those of the request that no hole may set
+
+
 class NodeHole(NamedTuple):
-    """One render of a `{% nocache %}` tag."""
+    """One render of a `{% nocache %}` tag, or of a node that was learned to be a hole."""
 
     engine: str
     source: TemplateSource
-    ordinal: int
+    ordinal: int  # among its template's {% nocache %} tags, or if it is learned among all nodes
     inheritance: Inheritance | None
     arguments: Mapping[str, StoredArgument]
     unstored: tuple[str, ...]  # the names of the other variables around it
@@ -56,6 +81,7 @@ class NodeHole(NamedTuple):
     # In a fragment, the arguments that are worked out anew from the context around the fragment.
     # None if the tag does not see that context.
     outer_arguments: Sequence[str] | None = None
+    learned: LearnedHole | None = None
     # The values of `unstored`. Only the render that made the hole has them.
     live_variables: Mapping[str, object] | None = None
 
@@ -114,10 +140,11 @@ class Holes(NamedTuple):
     # A fragment's.
     exports: Sequence[str] = ()  # the variables that it sets for the template around it
 
+    learned: LearnedPage | None = None
     own: OwnRender | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.places or self.calls or self.exports)
+        return bool(self.places or self.calls or self.exports or self.learned)
 
     def dumps(self) -> str:
         """One string, which every serializer gives back unchanged."""
@@ -128,8 +155,8 @@ class Holes(NamedTuple):
                 places.append((offset, hole))
             else:
                 index: Any = name_lists.setdefault(hole.unstored, len(name_lists))
-                places.append((offset, hole._replace(unstored=index)[:-1]))
-        extras = self[2:-1]
+                places.append((offset, hole._replace(unstored=index)[: -1 if hole.learned else -2]))
+        extras = self[2 : -1 if self.learned else -2]
         data: list[object] = [places, self.calls]
         if name_lists or any(extras):
             # Format 1 reads this as a call of a function that is gone, which makes a miss.
@@ -147,12 +174,13 @@ class Holes(NamedTuple):
             if version != _FORMAT:
                 raise CannotFill("its holes are of an unknown format")
             name_lists, places, calls, rows, *extras = data
-        return cls(
+        holes = cls(
             [(offset, _load_hole(hole, name_lists)) for offset, hole in places],
             [VisitCall(*call) for call in calls],
             [row and StoredRow(*row) for row in rows],
             *extras,
         )
+        return holes._replace(learned=LearnedPage(*holes.learned)) if holes.learned else holes
 
 
 def _load_hole(fields: Any, name_lists: list[list[str]] | None) -> Any:
@@ -161,7 +189,8 @@ def _load_hole(fields: Any, name_lists: list[list[str]] | None) -> Any:
     engine, source, ordinal, inheritance, arguments, names, *rest = fields
     unstored = tuple(names if name_lists is None else name_lists[names])
     inheritance = inheritance and Inheritance(*inheritance)
-    return NodeHole(engine, source, ordinal, inheritance, arguments, unstored, *rest)
+    hole = NodeHole(engine, source, ordinal, inheritance, arguments, unstored, *rest)
+    return hole._replace(learned=LearnedHole(*hole.learned)) if hole.learned else hole
 
 
 def splice(text: AnyStr, insertions: Sequence[tuple[int, AnyStr]]) -> AnyStr:

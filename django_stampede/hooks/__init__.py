@@ -7,9 +7,11 @@ announces an event (`events.py`), and the layers above listen.
 - `queries.py` has those that see the ORM's queries, and `fields.py` sees reads of a few fields.
 - `locale.py` has more of those, which see the active language and time zone being used.
   `rows.py` has the one that sees instances being loaded.
+- `templates.py` has those that see a template's nodes being rendered.
 - `drivers.py`, `sites.py` and `search.py` have those for a driver or an app that a site uses.
 - `tracing.py` has those that are in place only while a page is being explained.
-- `objects.py`, `request.py` and `context.py` change single objects, while a build watches them.
+- `objects.py`, `instances.py`, `request.py` and `context.py` change single objects, while a build
+  watches them.
 - `variables.py` finds the site's thread-locals and context variables, and `variable_reads.py`
   sees their reads.
 - `undoing.py` puts the session and the messages back when a hit is given up.
@@ -29,6 +31,7 @@ from django_stampede.hooks import (
     rows,
     search,
     sites,
+    templates,
 )
 from django_stampede.hooks.patching import PatchSet
 
@@ -39,6 +42,7 @@ _patches = PatchSet(
     *csrf.PATCHES,
     *locale.PATCHES,
     *rows.PATCHES,
+    *templates.PATCHES,
 )
 
 

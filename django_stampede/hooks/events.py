@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.http import HttpRequest, HttpResponseBase
+from django.template import Context
 from django.urls import ResolverMatch
 
 # Does the thing that is being announced. The listener must call it, and return its result.
@@ -53,3 +54,8 @@ csrf_token_made: list[Callable[[str], None]] = []
 
 # With the dotted name of a thread-local's attribute or a context variable, while that is watched.
 variable_read: list[Callable[[str], None]] = []
+
+# With the context that Django has made for a template's render, before any processor has run.
+context_made: list[Callable[[Context], None]] = []
+# With what is assigned to any response's content.
+content_set: list[Callable[[object], None]] = []

@@ -10,7 +10,8 @@ from typing import Any
 from django_stampede.core.capture import Capture, capturing, innermost_build, running_builds
 from django_stampede.core.loaders import Declined, Draft, Loader
 from django_stampede.core.options import Options
-from django_stampede.pages import admission, rules
+from django_stampede.holes.learner import Lesson
+from django_stampede.pages import admission, learning, rules
 from django_stampede.pages.counting import view_of
 from django_stampede.pages.keys import has_token
 from django_stampede.pages.outcome import Outcome, bypass, rendered
@@ -19,14 +20,15 @@ from django_stampede.pages.render import render_page
 from django_stampede.pages.replay import Replayed, environ_like, on_own_thread, send_replay
 from django_stampede.pages.rules import Judgement
 from django_stampede.pages.stored import (
-    NEEDS_ANONYMOUS_RENDER,
+    NEED_REPLAY,
+    NEEDS_HOLES,
     HitForMissOutside,
     Page,
     Record,
     from_stored,
 )
 from django_stampede.pages.variants import VariantKey, variant_of
-from django_stampede.pages.visit import Replay, ReplayTarget, Visit
+from django_stampede.pages.visit import Learning, Replay, ReplayTarget, Visit
 from django_stampede.runtime import scheduler
 from django_stampede.runtime.executors import Executor, LeftRunning
 from django_stampede.runtime.primitives import BoundedDict
@@ -59,6 +61,13 @@ def is_trial(visit: Visit, variant: VariantKey) -> bool:
     """Whether this visitor's render would only decide whether to render the page anonymously."""
     is_logged_in = visit.visitor.has_credentials and not visit.replay
     return is_logged_in and visit.is_repeatable and may_replay(visit, variant)
+
+
+def _learning_in(visit: Visit, variant: VariantKey) -> Learning:
+    """For the visit's own render. Holes are of use only where a replay can go on to defer them."""
+    if not (learning.may_learn(visit) and may_replay(visit, variant)):
+        return "off"
+    return "defer" if visit.replay else "watch"
 
 
 class _PageLoader(Loader):
@@ -120,10 +129,10 @@ class RenderLoader(_PageLoader):
     async def run(self, executor: Executor, keys: Sequence[str], _: LeftRunning) -> PendingResponse:
         capture = innermost_build()
         assert capture
-        render = await render_page(self._visit, capture)
+        render = await render_page(self._visit, capture, _learning_in(self._visit, self._variant))
         pending = PendingResponse(self._visit, render, self._variant, self._old, self._is_trial)
         record = pending.judgement.record
-        if self._needs_admission and (isinstance(record, Page) or record == NEEDS_ANONYMOUS_RENDER):
+        if self._needs_admission and (isinstance(record, Page) or record in NEED_REPLAY):
             objection = await admission.objection_to(self._visit, self._variant)
             if objection:
                 pending.keep_out(objection)
@@ -157,10 +166,31 @@ class ReplayLoader(_PageLoader):
         vary = variant.vary
         self._target = ReplayTarget(visit.page_key, vary, variant_of(visit.request, vary))
         self._limit = visit.handle.runtime.settings.max_rebuild if is_awaited else None
+        self._view = visit.view_name
+        self._may_learn = learning.may_learn(visit)
 
     async def run(self, executor: Executor, keys: Sequence[str], _: LeftRunning) -> Judgement:
+        replay = partial(self._replay, executor, keys[0])
+        if not self._may_learn:
+            return (await replay("off"))[0]
+        if not learning.wants_holes(self._old):
+            judgement, lesson = await replay("watch")
+            if judgement.record != NEEDS_HOLES:
+                return judgement
+        for _attempt in range(learning.MAX_DEFERRING_REPLAYS):
+            judgement, lesson = await replay("defer")
+            if judgement.record != NEEDS_HOLES or not lesson.has_news:
+                break
+        is_passing = judgement.reasons[:1] in (("write",), ("status",))
+        if not (is_passing or (isinstance(judgement.record, Page) and lesson.deferred)):
+            learning.leave_alone(self._view, lesson)
+        return (await replay("off"))[0] if judgement.record == NEEDS_HOLES else judgement
+
+    async def _replay(
+        self, executor: Executor, key: str, how: Learning
+    ) -> tuple[Judgement, Lesson]:
         builds = running_builds()
-        target = self._target._replace(capture=innermost_build(), builds=builds)
+        target = self._target._replace(capture=innermost_build(), builds=builds, learning=how)
         send: Callable[[], Replayed[int]]
         send = partial(send_replay, self._environ, Replay(target), attrgetter("status_code"))
         if self._limit and not scheduler.interceptors:
@@ -168,8 +198,8 @@ class ReplayLoader(_PageLoader):
         status, outcome, _error = await executor.call(send)
         builds.clear()  # or the replay's request would keep them, and their pages, alive
 
-        key = keys[0]
         judgement: Judgement | None = outcome.pending.judgement if outcome else None
+        lesson = outcome.pending.render.lesson if outcome else Lesson()
         del (
             outcome,
             _error,
@@ -178,7 +208,7 @@ class ReplayLoader(_PageLoader):
             _failed_on_the_way.discard(key)
             if status >= 500:
                 raise PageFailed(f"HTTP {status}")
-            return judgement
+            return judgement, lesson
         if status >= 500 and not _failed_on_the_way.get(key):  # once may be an accident
             _failed_on_the_way.put(key, True)
             raise PageFailed(f"HTTP {status}")
@@ -195,7 +225,7 @@ async def render_as_probe(visit: Visit) -> Outcome:
     """Render and judge, to find out whether a view still stores nothing. See `unstored.py`."""
     variant = VariantKey(visit.page_key)
     with capturing(Capture("build")) as capture:
-        render = await render_page(visit, capture)
+        render = await render_page(visit, capture, _learning_in(visit, variant))
     return rendered(PendingResponse(visit, render, variant, None, is_trial(visit, variant)))
 
 
@@ -205,5 +235,5 @@ async def render_for_sender(visit: Visit, target: ReplayTarget) -> Outcome:
     if target.capture is None or target.page_key != visit.page_key or not is_same_variant:
         return bypass("not-stored")
     with capturing(target.capture):
-        render = await render_page(visit, target.capture)
+        render = await render_page(visit, target.capture, target.learning)
     return rendered(PendingResponse(visit, render, VariantKey(target.page_key, target.vary)))

@@ -18,7 +18,7 @@ from django_stampede.core.refresh import refresh, wants_refresh
 from django_stampede.exceptions import RebuildFailed, WaitTimeout
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.stored import CannotFill
-from django_stampede.pages import admission, unstored, variants
+from django_stampede.pages import admission, learning, unstored, variants
 from django_stampede.pages.filling import filling_for
 from django_stampede.pages.headers import directive_against_stale, own_lifetime
 from django_stampede.pages.loaders import (
@@ -33,7 +33,9 @@ from django_stampede.pages.loaders import (
 from django_stampede.pages.outcome import Outcome, bypass, rendered
 from django_stampede.pages.pending import PendingResponse, wait_until_left
 from django_stampede.pages.stored import (
+    NEED_REPLAY,
     NEEDS_ANONYMOUS_RENDER,
+    NEEDS_HOLES,
     HitForMiss,
     HitForMissOutside,
     Page,
@@ -88,7 +90,7 @@ async def _found_page(
         return settled or await _miss(visit, variant, found.entry)
     instead = await _why_not_servable(visit, variant, page)
     if instead:
-        return instead
+        return await _widen(visit, variant, page, found.entry, instead)
     if visit.variables and not _was_watching(visit, page):
         return await _miss(visit, variant, found.entry)
     is_stale = type(found) is Stale
@@ -134,6 +136,24 @@ async def _why_not_servable(
     if other is None:
         note_variant_hit(visit.page_key)
     return other
+
+
+async def _widen(
+    visit: Visit, variant: VariantKey, page: Page, entry: Entry, instead: Outcome | VariantKey
+) -> Outcome | VariantKey:
+    """Have a page that is not for this visitor stored with learned holes, or else do `instead`."""
+    is_left_out = isinstance(instead, Outcome)
+    would_serve = page.widens_to == "members" if visit.visitor.has_credentials else page.widens_to
+    if not (would_serve and is_left_out and learning.may_learn(visit)):
+        return instead
+    other = variants.next_key(visit.request, visit.page_key, variant, page)
+    if other:
+        return other
+    variant = VariantKey(variant.key, sorted({*variant.vary, *page.vary}))
+    if not _can_replay(visit, variant):
+        return instead
+    result = await _miss(visit, variant, entry, NEEDS_HOLES)
+    return instead if isinstance(result, Outcome) and result.kind == "refused" else result
 
 
 def _was_watching(visit: Visit, page: Page) -> bool:
@@ -208,7 +228,8 @@ def _loader_for(
     is_on_trial = is_trial(visit, variant)
     # A replay is sent only once some visitor's own render has shown that the page can be shared.
     needs_replay = is_on_trial or (visit.has_ignored_params and _can_replay(visit, variant))
-    if old == NEEDS_ANONYMOUS_RENDER and needs_replay:
+    needs_holes = old == NEEDS_HOLES and _can_replay(visit, variant)
+    if needs_holes or (old == NEEDS_ANONYMOUS_RENDER and needs_replay):
         return ReplayLoader(visit, variant, old, is_awaited=True)
     if is_on_trial or visit.may_store:
         return RenderLoader(visit, variant, old, visit.options, is_new=is_new)
@@ -216,7 +237,7 @@ def _loader_for(
 
 
 def _is_refusal(old: Record | None) -> bool:
-    return not (old is None or isinstance(old, Page) or old == NEEDS_ANONYMOUS_RENDER)
+    return not (old is None or isinstance(old, Page) or old in NEED_REPLAY)
 
 
 def _can_replay(visit: Visit, variant: VariantKey) -> bool:
@@ -234,11 +255,13 @@ async def _own_render(
     pending.stored_as(answer.entry)
     stored = answer.entry if answer.how == "stored" else None
     outcome = rendered(pending, stored, replaces_stale=replaces_stale)
-    needs_replay = from_stored(answer.value) == NEEDS_ANONYMOUS_RENDER
+    record = from_stored(answer.value)
+    # Warming asks again by itself, and waits for that.
+    needs_replay = record in NEED_REPLAY and not visit.replay
     if answer.entry and needs_replay and _can_replay(visit, variant):
         variant = _as_rendered(variant, pending)
         is_awaited = visit.options.inline
-        loader = ReplayLoader(visit, variant, NEEDS_ANONYMOUS_RENDER, is_awaited=is_awaited)
+        loader = ReplayLoader(visit, variant, record, is_awaited=is_awaited)
         await refresh(visit.handle, loader, {variant.key: answer.entry})
     return outcome
 
@@ -255,15 +278,17 @@ async def _after_waiting(
     visit: Visit, variant: VariantKey, record: Record, entry: Entry, how: str = "waited"
 ) -> Outcome | VariantKey:
     if not isinstance(record, Page):
-        is_worth_another = record in (NEEDS_ANONYMOUS_RENDER, _WROTE_ONCE)
+        is_worth_another = record in (*NEED_REPLAY, _WROTE_ONCE)
         if is_worth_another or not marker_applies_to(visit, record):
             return variant
         return _bypass_for(visit, record)
     # Race: this visitor waited for another's render. Only now is it known whom that is for.
     # Test: test_a_waiter_checks_that_the_page_is_its_variant
     instead = await _why_not_servable(visit, variant, record)
-    if instead:
+    if instead and how == "stored":  # by this visitor's replay, so another would gain nothing
         return instead
+    if instead:
+        return await _widen(visit, variant, record, entry, instead)
     if not _was_watching(visit, record):
         return variant
     try:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -16,7 +16,9 @@ from django_stampede.conf.lifetimes import Lifetime
 from django_stampede.conf.pages import MAX_BODY, session_cookie, site_settings
 from django_stampede.core.capture import Capture
 from django_stampede.holes.collector import HoleCollector
+from django_stampede.holes.facts import FactStore
 from django_stampede.holes.filling import Filling
+from django_stampede.holes.learner import Learner, Lesson
 from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import Holes
 from django_stampede.holes.tokens import Tokens
@@ -24,8 +26,9 @@ from django_stampede.hooks import private
 from django_stampede.pages.filling import cut_holes
 from django_stampede.pages.flags import DECORATED, EXEMPT, LANGUAGE, WATCHED
 from django_stampede.pages.headers import UNBOUNDED, cookies_set, names_in, own_lifetime
+from django_stampede.pages.learning import evidence_with_holes, keep_facts
 from django_stampede.pages.stored import plain_data
-from django_stampede.pages.visit import Visit
+from django_stampede.pages.visit import Learning, Visit
 from django_stampede.visitor import secrets
 from django_stampede.visitor.attributes import describe
 from django_stampede.visitor.audience import can_differ, dependence_of
@@ -67,9 +70,11 @@ class PageRender(NamedTuple):
     longest: Lifetime  # that the response allows itself
     holes: Holes
     filling: Filling | None  # of those holes, for its own request
+    lesson: Lesson
+    with_holes: Evidence | None  # what it would be with learned holes, if that is a gain
 
 
-async def render_page(visit: Visit, capture: Capture) -> PageRender:
+async def render_page(visit: Visit, capture: Capture, learning: Learning = "off") -> PageRender:
     """`capture` is open. An exception from the view is returned, not raised."""
     hooks.install()
     request = visit.request
@@ -81,15 +86,30 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
     holes = Holes()
     filling = None
     result: HttpResponseBase | Exception
+    facts = None if learning == "off" else await FactStore.of(visit.handle)
+    learner = None
     watching = watch_of(request).watching_page(capture, CONDITIONS)
-    with _as_plain_get(request) as csrf, watching as reads, collector:
+    known = facts and (
+        await facts.load() if learning == "defer" or capture.tracer else facts.last_seen
+    )
+    with _as_plain_get(request) as csrf, watching as reads, collector, ExitStack() as following:
+        if known:
+            learner = Learner(request, capture, collector, known, defers=learning == "defer")
+            following.enter_context(learner)
+            following.enter_context(reads.followed_by(learner.note_read))
         try:
             result = await visit.view.run()
         except Exception as error:
             result = error
+    lesson = learner.finish(result) if learner else Lesson()
+    if learner and lesson.is_spoiled:
+        learner.discard_holes()
+        result = HttpResponse()
     try:
         if isinstance(result, HttpResponseBase):
             holes = await cut_holes(executor, result, collector, tokens)
+        if learner:
+            holes = learner.add_to(holes, reads.inputs)
         if holes:
             filling = await executor.compute(lambda: Filling(holes, Scope(request)))
     except Exception as error:
@@ -132,7 +152,7 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
         writes=capture.writes.copy(),
         random_order="" if visit.policy.view else capture.random_order,  # a decorator asks for it
         tag_count=len(visit.options.tags) + len(capture.tags.get(visit.handle.runtime, ())),
-        unfillable=collector.unfillable,
+        unfillable=collector.unfillable or (lesson.page if lesson.is_spoiled else ""),
         status=response.status_code,
         is_streaming=response.streaming,
         size=len(body) + len(stored_holes),
@@ -147,11 +167,15 @@ async def render_page(visit: Visit, capture: Capture) -> PageRender:
         preview=await areason_for_preview(executor, request),  # the view may have made it one
         is_unseen=bool(is_in_dry_run) or entered_unseen(request),
     )
+    with_holes = evidence_with_holes(visit.view_name, lesson, evidence, keyed)
+    if facts and not capture.tracer:
+        await keep_facts(facts, visit, lesson, gains=with_holes is not None)
     return PageRender(
         result, before.request, evidence, keyed, reads.attributes_written(),
         reads.watched_variables,
         visit.has_ignored_params and _may_show_ignored_params(before.request, inputs, text),
         headers, attributes, body, private.own_reason_phrase(response), longest, holes, filling,
+        lesson, with_holes,
     )  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 """Step 4, judge: from what a render did to what is stored in its place."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from django.core.signals import setting_changed
 
@@ -11,10 +11,13 @@ from django_stampede.core.loaders import MARKER_LIFETIME, Draft
 from django_stampede.core.options import Options
 from django_stampede.hooks.request import EVERY, header_name
 from django_stampede.pages.headers import UNBOUNDED
+from django_stampede.pages.learning import without_holes
 from django_stampede.pages.outer import Additions
 from django_stampede.pages.render import PageRender
 from django_stampede.pages.stored import (
+    NEED_REPLAY,
     NEEDS_ANONYMOUS_RENDER,
+    NEEDS_HOLES,
     HitForMiss,
     HitForMissOutside,
     Page,
@@ -72,6 +75,9 @@ def judge(render: PageRender, visitor: Visitor, added: Additions, is_trial: bool
 
     audience = evidence.dependence.audience
     left_out_by = audience.excludes(render.request, visitor)
+    is_unserved = bool(reasons or left_out_by) or render.lesson.is_for_all
+    if render.lesson.is_spoiled or (is_unserved and _holes_would_serve(render, visitor)):
+        return Judgement(NEEDS_HOLES, ("learning",), render.with_holes or evidence)
     if left_out_by:
         marker = HitForMissOutside(audience._replace(session_keys=()))
         return Judgement(marker, (*reasons, left_out_by), evidence)
@@ -86,6 +92,19 @@ def judge(render: PageRender, visitor: Visitor, added: Additions, is_trial: bool
         return Judgement(HitForMissOutside(Audience(anonymous_only=True)), reasons, evidence)
     is_provisional = reasons[0] in _MAYBE_PERSONAL or render.may_show_ignored_params
     return Judgement(HitForMiss(reasons[0], is_provisional), reasons, evidence)
+
+
+def _holes_would_serve(render: PageRender, visitor: Visitor) -> bool:
+    shared = render.with_holes
+    if shared is None or needs_visitor(shared):
+        return False
+    return not shared.dependence.audience.excludes(render.request, visitor)
+
+
+def _widens_to(with_holes: Evidence | None) -> Literal["", "guests", "members"]:
+    if with_holes is None or needs_visitor(with_holes):
+        return ""
+    return "guests" if with_holes.dependence.audience.anonymous_only else "members"
 
 
 def _with_additions(render: PageRender, added: Additions) -> Evidence:
@@ -119,6 +138,7 @@ def _page_of(render: PageRender, evidence: Evidence) -> Page:
         needs_visitor=needs_visitor(evidence),
         holes=render.holes.dumps() if render.holes else "",
         watched_variables=sorted(render.watched_variables),
+        widens_to=_widens_to(render.with_holes),
     )
 
 
@@ -133,12 +153,16 @@ def draft_of(record: Record, longest: Lifetime, options: Options, old: Record | 
 
 
 def _is_refusal(record: Record | None) -> bool:
-    return isinstance(record, HitForMiss) and record != NEEDS_ANONYMOUS_RENDER
+    return isinstance(record, HitForMiss) and record not in NEED_REPLAY
 
 
 def advise(visit: Visit, render: PageRender, evidence: Evidence) -> None:
     """Warn of what costs the page its hits, unless something plainer stands in its way too."""
-    findings = findings_in(evidence, "stops", "limits", "splits")
+    if render.lesson.is_spoiled:
+        return
+    findings = findings_in(
+        without_holes(render.lesson, evidence, render.keyed), "stops", "limits", "splits"
+    )
     if any(each.reason.effect == "stops" and not each.reason.is_logged for each in findings):
         return
     for finding in findings:

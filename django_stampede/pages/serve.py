@@ -12,6 +12,7 @@ from django_stampede.conf.pages import site_settings
 from django_stampede.core.build import REFUSAL
 from django_stampede.core.lookup import serve_hit
 from django_stampede.core.uncached import NoPermit, run_under_cap
+from django_stampede.holes.facts import FactStore
 from django_stampede.holes.stored import CannotFill
 from django_stampede.pages import browsers, proxying
 from django_stampede.pages.config import PagePolicy
@@ -102,6 +103,8 @@ async def respond(
             except CannotFill as error:  # the hit is given up
                 if outcome.pending or outcome.entry is None:
                     raise
+                if outcome.filling and outcome.filling.facts:
+                    await (await FactStore.of(visit.handle)).add(outcome.filling.facts)
                 await replace_entry(visit.handle, visit.options, outcome.key, outcome.entry, b"", 0)
                 # Not for the cache: holes have run, and what they loaded would be read unseen.
                 instead = bypass(error.detail, counts_against_cap=True)

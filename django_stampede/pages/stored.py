@@ -4,7 +4,7 @@ The three types share one list, which docs/stored-format.md describes.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from django.http import HttpResponse
 
@@ -31,6 +31,8 @@ class Page(NamedTuple):
     holes: str = ""  # as `Holes.dumps` gives them
     # See visitor/state.py. None in a page from 0.2 or earlier, which is served as it was then.
     watched_variables: Sequence[str] | None = None
+    # With learned holes, more visitors could have it: more "guests", or "members" as well.
+    widens_to: Literal["", "guests", "members"] = ""
 
     def response(self) -> HttpResponse:
         headers: Any = self.headers
@@ -58,6 +60,10 @@ class HitForMissOutside(NamedTuple):
 
 # A visitor with credentials has rendered the page, and nothing stood against sharing it.
 NEEDS_ANONYMOUS_RENDER = HitForMiss("clean", provisional=True)
+# A render has shown that the page can be shared once its learned holes are put off.
+NEEDS_HOLES = HitForMiss("learning", provisional=True)
+# A replay is to replace these.
+NEED_REPLAY = (NEEDS_ANONYMOUS_RENDER, NEEDS_HOLES)
 _NO_PAGE = Page(Audience(), (), "", (), None, "", None)
 Record = Page | HitForMiss | HitForMissOutside
 
@@ -65,7 +71,9 @@ Record = Page | HitForMiss | HitForMissOutside
 def to_stored(record: Record) -> list[object]:
     audience = Audience() if isinstance(record, HitForMiss) else record.audience
     page = record if isinstance(record, Page) else _NO_PAGE
-    reason, provisional = record if isinstance(record, HitForMiss) else ("", False)
+    reason, provisional = (
+        record if isinstance(record, HitForMiss) else ("", page.widens_to or False)
+    )
     # A page has no reason, and keeps its watched variables there, where 0.2's workers do not look.
     fifth = reason if page is _NO_PAGE else page.watched_variables
     return [
@@ -83,7 +91,8 @@ def from_stored(value: object) -> Record | None:
     audience = Audience(fields[1], fields[2], fields[11], fields[15], fields[16])
     if fields[9] is not None:
         watched = None if fields[5] == "" else fields[5]
-        return Page._make((audience, *fields[3:5], *fields[7:11], *fields[12:15], watched))
+        rest = *fields[3:5], *fields[7:11], *fields[12:15]
+        return Page._make((audience, *rest, watched, fields[6] or ""))
     return HitForMiss(fields[5], fields[6]) if fields[5] else HitForMissOutside(audience)
 
 

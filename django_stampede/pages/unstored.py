@@ -18,7 +18,7 @@ from django.views.decorators.cache import never_cache
 
 from django_stampede.conf.pages import session_cookie
 from django_stampede.pages.rules import Judgement
-from django_stampede.pages.stored import NEEDS_ANONYMOUS_RENDER, HitForMiss, HitForMissOutside, Page
+from django_stampede.pages.stored import NEED_REPLAY, HitForMiss, HitForMissOutside, Page
 from django_stampede.pages.visit import Visit
 from django_stampede.runtime.primitives import BoundedDict
 from django_stampede.visitor.watch import REPLAY
@@ -95,7 +95,7 @@ def learn(visit: Visit, request: HttpRequest, judgement: Judgement) -> None:
         return
     record = judgement.record
     history = _history_of(request, visit.policy.view)
-    if isinstance(record, Page) or record == NEEDS_ANONYMOUS_RENDER:
+    if isinstance(record, Page) or record in NEED_REPLAY:
         history.has_page = True
         return
     is_for_guests = isinstance(record, HitForMissOutside) and record.audience.anonymous_only

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from django.conf import settings
 from django.core.exceptions import TooManyFieldsSent
@@ -25,6 +25,8 @@ from django_stampede.visitor.watch import REPLAY, watch_of
 Args = tuple[object, ...]
 Kwargs = Mapping[str, object]
 RunView = Callable[[], Awaitable[HttpResponseBase]]
+# What a render does about learned holes: see learning.py.
+Learning = Literal["off", "watch", "defer"]
 WARMING_JITTER = "10%"
 
 
@@ -45,6 +47,7 @@ class ReplayTarget(NamedTuple):
     variant: str = ""
     capture: Capture | None = None  # its sender's
     builds: Sequence[RunningBuild] = ()  # those that its sender is in
+    learning: Learning = "off"
 
 
 class Replay(NamedTuple):

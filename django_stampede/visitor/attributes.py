@@ -13,7 +13,7 @@ from django.db.models import Model
 from django.http import HttpRequest
 from django.utils.functional import LazyObject, Promise, SimpleLazyObject
 
-from django_stampede.hooks import private
+from django_stampede.hooks import instances, private
 from django_stampede.hooks.objects import unwatched
 from django_stampede.hooks.variables import UNNAMED
 from django_stampede.keying import Unkeyable, dotted_name, spell
@@ -96,7 +96,20 @@ def describe_value(request: HttpRequest, value: object) -> AttributeValue:
             return AttributeValue("model", spell(value) + added_to(value))
         return AttributeValue("data", spell(value))
     except Exception:  # Unkeyable, but also a cycle, or a lazy part that raises
-        return AttributeValue("object", dotted_name(type(value)))
+        # With its attributes' names, as a page may rely on one being absent.
+        names = " ".join(sorted(state_if_made_for(request, value) or ()))
+        return AttributeValue("object", f"{dotted_name(type(value))} {names}".strip())
+
+
+def state_if_made_for(request: HttpRequest, value: object) -> Mapping[str, object] | None:
+    """The attributes of a plain object that holds this request, such as a pricing strategy.
+
+    Any other object may be one of several that middleware chooses from. Then which one it is tells
+    of the visitor, and no watch can see `is`.
+    """
+    state = instances.plain_state(value) or {}
+    held = (each for each in state.values() if issubclass(type(each), HttpRequest))
+    return state if any(_is_watched_anyway(request, each) for each in held) else None
 
 
 def added_to(row: object) -> str:

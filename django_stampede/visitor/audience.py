@@ -14,11 +14,15 @@ from django_stampede.hooks.request import EVERY, header_name, meta_name
 from django_stampede.visitor.identity import MESSAGES_COOKIE, Visitor
 from django_stampede.visitor.inputs import (
     CONDITIONS,
+    MESSAGE_ADDED,
     MESSAGES,
+    PERSONAL_PART,
     SESSION,
+    SESSION_CHANGE,
     USER,
     Input,
     Inputs,
+    Read,
     header_value,
     is_covered,
 )
@@ -99,8 +103,9 @@ def dependence_of(
 
     # A lazy attribute's own reads are seen. It still varies, as the next request's may be plain.
     variants += [ATTRIBUTE + name for name in names["attribute"]]
+    reads = {name: inputs[Input("attribute", name)] for name in names["attribute"]}
     objects = [
-        n for n in names["attribute"] if inputs[Input("attribute", n)].value.kind == "object"
+        n for n, read in reads.items() if read.value.kind == "object" and not read.only_class
     ]
 
     cookies = set(names["cookie"])
@@ -115,6 +120,17 @@ def dependence_of(
         allows_messages=not read_messages,
     )
     return Dependence(audience, sorted(variants), personal, objects)
+
+
+def keeps_some_out(each: Input, read: Read) -> bool:
+    """Whether a page that has read this is for some visitors only, or for none."""
+    if each in (SESSION_CHANGE, MESSAGE_ADDED, PERSONAL_PART):
+        return True
+    audience, _, personal, objects = dependence_of({each: read})
+    is_limited = audience.anonymous_only or not audience.allows_messages
+    # Requests with these go past the cache anyway.
+    headers = set(audience.headers) - {"HTTP_AUTHORIZATION", *site_settings().bypass_headers}
+    return bool(is_limited or audience.cookies or headers or personal or objects)
 
 
 def can_differ(each: Input) -> bool:

@@ -46,6 +46,7 @@ class Read(NamedTuple):
 
     line: str
     value: AttributeValue = ABSENT  # of an attribute, as it was before the build
+    only_class: bool = False  # of an object: none of its own attributes was used
 
 
 Inputs = Mapping[Input, Read]

@@ -1,16 +1,19 @@
 """The part of a capture that is about the visitor: what one build read of its request."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 
 from django.conf import settings
 from django.http import HttpRequest
 
 from django_stampede.conf.pages import site_settings
 from django_stampede.core.capture import Tracer
-from django_stampede.hooks.objects import unwatched
+from django_stampede.hooks import instances
+from django_stampede.hooks.objects import Undo, unwatched
 from django_stampede.hooks.request import EVERY, HEADER_MEMOS, OWN_PREFIXES, STOCK_ATTRIBUTES
 from django_stampede.hooks.stack import calling_line, objects_being_memoized
-from django_stampede.visitor.attributes import describe, is_variable
+from django_stampede.visitor.attributes import describe, is_variable, state_if_made_for
 from django_stampede.visitor.inputs import (
     BODY,
     HOST,
@@ -77,6 +80,20 @@ class Reads:
         self._logged: dict[Input, Read] = {}
         self._memos: set[int | str] = set()  # objects by their id, and attributes by name
         self._used: set[int | str] = set()
+        # Only while it is followed.
+        self._on_read: Callable[[Input, Read], None] | None = None
+        self._watched_objects: dict[str, Undo] = {}
+
+    @contextmanager
+    def followed_by(self, on_read: Callable[[Input, Read], None]) -> Iterator[None]:
+        """Tell of each read, and not only of the first. Objects are then watched by attribute."""
+        self._on_read = on_read
+        try:
+            yield
+        finally:
+            self._on_read = None
+            while self._watched_objects:
+                self._watched_objects.popitem()[1]()
 
     @property
     def inputs(self) -> dict[Input, Read]:
@@ -106,6 +123,7 @@ class Reads:
             self._note_attribute(name)
         else:
             self._note_first(kind, name)
+        self._tell_follower(Input(kind, name))
         if kind in ("header", "scope"):
             for part in _AS_URL.get(name, ()):
                 self.note("attribute", part)
@@ -115,6 +133,25 @@ class Reads:
             self.note("header", _SCOPE_AS_META[name])
         elif kind == "scope" and name not in _SHARED_SCOPE_KEYS:
             self.note("attribute", SCOPE + name)
+
+    def _tell_follower(self, each: Input) -> None:
+        on_read = self._on_read
+        if on_read and each in self._inputs:
+            on_read(each, self._inputs[each])
+
+    def note_whole(self, kind: str, name: str) -> None:
+        """A cached part has read this, and any of it if it is an object."""
+        self.note(kind, name)
+        if kind == "attribute":
+            self._note_state_of(name)
+
+    def _note_state_of(self, name: str) -> None:
+        each = Input("attribute", name)
+        read = self._inputs.get(each)
+        if read and read.only_class:
+            self._inputs[each] = read._replace(only_class=False)
+            self._watched_objects.pop(name, lambda: None)()
+            self.note("attribute", name)
 
     def _counts_in_url(self, name: str) -> bool:
         """A page's key leaves campaign parameters out, so one that is asked for by name counts."""
@@ -149,7 +186,17 @@ class Reads:
         )
         if name == "htmx" and value.kind == "object":  # django-htmx's only wraps headers
             return
-        inputs.setdefault(Input("attribute", name), Read(line, value))
+        only_class = value.kind == "object" and inputs is self._inputs and self._watch_state(name)
+        inputs.setdefault(Input("attribute", name), Read(line, value, only_class))
+
+    def _watch_state(self, name: str) -> bool:
+        """False if the attribute's uses cannot be told apart."""
+        value = self._before.get(name)
+        if self._on_read is None or state_if_made_for(self._request, value) is None:
+            return False
+        on_use = partial(self._note_state_of, name)
+        self._watched_objects[name] = instances.watch_state(value, on_use)
+        return True
 
     def _was_assigned(self, name: str) -> bool:
         return vars(self._request).get(name, self) is not self._before.get(name, self)

@@ -524,6 +524,9 @@ REASONS: dict[str, Reason] = {
         "stale", "Its response has Cache-Control: {name}, so it is never served stale.",
         "If a stale page may be served while the new one is rendered, remove that.", "note",
     ),
+    "not-learned": _before_render(
+        "learning", "No hole could be learned for one of its reads. {name}.", "", "note"
+    ),
     "outdates": _before_render(
         "tracking", _OUTDATES,
         'If every edit of that model may show late, give it a TRACK["MAX_LAG"].', "note",
@@ -541,6 +544,10 @@ REASONS: dict[str, Reason] = {
     "collapsed": _before_render(
         "collapsed", "The page was missing, and the request waited for another's render.",
         _KEEP_WARM,
+    ),
+    "learning": _before_render(
+        "learning", "The page was missing, and is stored with holes by an anonymous copy of the "
+        "request.", _KEEP_WARM,
     ),
     "stale": _before_render(
         "stale", "The page was stale, and could not be refreshed in the background.",

@@ -135,7 +135,7 @@ class RequestWatch:
             inputs.append(PERSONAL_PART)
         for reads in hearing:
             for kind, name in inputs:
-                reads.note(kind, name)
+                reads.note_whole(kind, name)
 
 
 def _is_in_background(capture: Capture | None) -> bool:

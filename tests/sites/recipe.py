@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
+BY_HAND = Path(__file__).parent / "by_hand"
 _HEADING = re.compile(r"^(?:# (\S+\.py)|\{# ((?:Changes to )?\S+\.html) #\})\n", re.MULTILINE)
 _CHANGE = re.compile(r"({% nocache.*?%})(.*)({% endnocache %})")
 
@@ -16,7 +17,8 @@ def project():
 
 
 def pieces(page):
-    text = (DOCS / page).read_text()
+    folder = BY_HAND if os.environ.get("RECIPE") == "by hand" else DOCS
+    text = (folder / page).read_text()
     for block in re.findall(r"^```(?:py|htmldjango)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         before, *rest = _HEADING.split(block)
         assert not before, f"This block names no file: {block}"
@@ -30,7 +32,8 @@ def apply(page, settings, package=None):
     for name, code in pieces(page):
         if name == "settings.py":
             exec(code, settings)
-            settings["STAMPEDE_PAGES"]["BYPASS_IF"] = ["tests.sites.harness.is_for_comparison"]
+            pages = settings.setdefault("STAMPEDE_PAGES", {})
+            pages["BYPASS_IF"] = ["tests.sites.harness.is_for_comparison"]
             continue
         if name != (name := name.removeprefix("Changes to ")):
             code = _wrapped((Path(package.__file__).parent / name).read_text(), code)

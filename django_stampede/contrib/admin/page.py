@@ -16,6 +16,7 @@ from django_stampede.contrib.admin.models import Cache
 from django_stampede.contrib.admin.statistics import statistics_context
 from django_stampede.decorators import cache_exempt
 from django_stampede.ops import purge
+from django_stampede.ops.learned import holes_by_view
 
 VIEW = "django_stampede.view_cache"
 PURGE = "django_stampede.purge_cache"
@@ -74,6 +75,7 @@ class CacheAdmin(ModelAdmin):
         context = {
             **self.admin_site.each_context(request),
             **(statistics_context(request.GET) if _has_permission(request, VIEW) else {}),
+            "learned_holes": holes_by_view() if _has_permission(request, VIEW) else {},
             "title": "Cache",
             "subtitle": None,
             "opts": self.opts,

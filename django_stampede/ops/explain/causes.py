@@ -69,6 +69,8 @@ def causes_of_page(page: DryPage, trace: Trace) -> Iterator[Cause]:
     for finding, at in places.items():
         yield cause_of(finding, at or [view])
 
+    for obstacle in page.obstacles if any(each.reason.move for each in findings) else ():
+        yield cause_of(Finding(REASONS["not-learned"], obstacle))
     for alias in settings.CACHES if page.is_tracked else ():
         finding = Finding(REASONS[OTHER_CACHE], alias)
         lines = trace.places_of(*finding.events)

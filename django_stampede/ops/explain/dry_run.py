@@ -1,6 +1,6 @@
 """One request as it would go on an empty cache, with nothing served from it and nothing stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -23,11 +23,12 @@ from django_stampede.holes.stored import CannotFill, Holes, NodeHole
 from django_stampede.hooks import private, tracing
 from django_stampede.ops.explain.trace import Query, Stage, Trace
 from django_stampede.ops.sandbox import guarding_caches
+from django_stampede.pages.learning import may_learn
 from django_stampede.pages.outcome import Outcome, rendered
 from django_stampede.pages.pending import PendingResponse
 from django_stampede.pages.render import PageRender, render_page
 from django_stampede.pages.variants import VariantKey, expected_key
-from django_stampede.pages.visit import Visit
+from django_stampede.pages.visit import Learning, Visit
 from django_stampede.tracking.tracker import TableTracker
 from django_stampede.visitor.inputs import Input
 from django_stampede.visitor.reasons import OTHER_CACHE
@@ -44,6 +45,8 @@ class DryPage(NamedTuple):
     tables: set[str]
     is_tracked: bool
     ended_by: dict[str, str]  # the writes since its stored copy was built, in words, by table
+    learned: list[tuple[str, list[Query]]]  # like `blocks`
+    obstacles: Sequence[str]  # why reads in its templates cannot be made holes
 
 
 class DryRun:
@@ -85,7 +88,8 @@ class DryRun:
         self.trace.follow(private.lazy_nonce(visit.request), Input("nonce"))
         with self._stage("shared") as queries, capturing(Capture("build")) as capture:
             capture.is_tracked = visit.options.tracked
-            render = await render_page(visit, capture)
+            render = await render_page(visit, capture, _learning_for(visit))
+        render, learned, obstacles = self._as_with_holes(render, queries)
         variant = VariantKey(visit.page_key)
         if self.page is not None:  # as for warming, the innermost cache counts
             return rendered(PendingResponse(visit, render, variant))
@@ -100,8 +104,26 @@ class DryRun:
             unfillable = need_unmet_by(render.holes, render.filling.locations)
             render = render._replace(evidence=replace(render.evidence, unfillable=unfillable))
         pending = PendingResponse(visit, render, variant)
-        self.page = DryPage(visit, pending, queries, blocks, tags, tables, is_tracked, ended_by)
+        self.page = DryPage(
+            visit, pending, queries, blocks, tags, tables, is_tracked, ended_by, learned, obstacles
+        )
         return rendered(pending)
+
+    def _as_with_holes(
+        self, render: PageRender, queries: list[Query]
+    ) -> tuple[PageRender, list[tuple[str, list[Query]]], Sequence[str]]:
+        """As it will be stored once its holes are learned. Their queries leave `queries`."""
+        lesson = render.lesson
+        if render.with_holes is None:
+            return render, [], lesson.obstacles
+        learned = [
+            (each.location.replace(", line ", ":"), self.trace.queries[each.queries])
+            for each in lesson.proposals
+        ]
+        in_holes = {id(query) for _, made in learned for query in made}
+        queries[:] = [query for query in queries if id(query) not in in_holes]
+        shared = render._replace(evidence=render.with_holes, with_holes=None)
+        return shared, learned, lesson.obstacles
 
     async def _run_blocks(self, visit: Visit, render: PageRender) -> list[tuple[str, list[Query]]]:
         """As on a hit, which has none of the render's rows. Calls would count as a visit."""
@@ -143,6 +165,10 @@ async def _writes_since_stored(visit: Visit) -> dict[str, str]:
         if entry and entry.tables_read and entry.flags & LAGGING:
             return tracker.writes_since(entry.tables_read)
     return {}
+
+
+def _learning_for(visit: Visit) -> Learning:
+    return "watch" if may_learn(visit) and visit.visitor.user is None else "off"
 
 
 def _tables_of(visit: Visit, capture: Capture, queries: list[Query]) -> tuple[set[str], bool]:

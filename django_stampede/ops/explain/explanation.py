@@ -31,7 +31,7 @@ class Cause(NamedTuple):
 class Hole(NamedTuple):
     """What runs on each hit, with its queries for this visitor."""
 
-    kind: Literal["block", "token", "call"]
+    kind: Literal["block", "learned", "token", "call"]
     where: str
     times: int = 1
     queries: Sequence[tuple[str, int]] = ()  # by line

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from django.http import HttpResponseBase
@@ -170,14 +170,16 @@ def _explanation(
 
 
 def _holes(page: DryPage, trace: Trace) -> Iterator[Hole]:
-    runs: dict[str, list[list[Query]]] = {}
+    runs: dict[tuple[Literal["block", "learned"], str], list[list[Query]]] = {}
     for where, queries in page.blocks:
-        runs.setdefault(where, []).append(queries)
-    for where, each in runs.items():
+        runs.setdefault(("block", where), []).append(queries)
+    for where, queries in page.learned:
+        runs.setdefault(("learned", where), []).append(queries)
+    for (kind, where), each in runs.items():
         queries = [query for run in each for query in run]
         on_each_hit = (query for query in queries if not trace.is_in_stored_fragment(query))
         lines = Counter(str(query.place or where) for query in on_each_hit)
-        yield Hole("block", where, len(each), lines.most_common(), len(queries) - lines.total())
+        yield Hole(kind, where, len(each), lines.most_common(), len(queries) - lines.total())
     holes = page.pending.render.holes
     tokens = Counter(_TOKENS[hole] for _, hole in holes.places if isinstance(hole, str))
     yield from (Hole("token", name, times) for name, times in tokens.items())

@@ -70,10 +70,12 @@ def _all_but_the_line(place: PlaceData) -> tuple[str, str, str]:
 
 
 def _hole_lines(hole: HoleData) -> Iterator[str]:
-    facts = [f"{hole['times']} times"] if hole["times"] > 1 else []
+    facts = ["learned"] if hole["kind"] == "learned" else []
+    if hole["times"] > 1:
+        facts.append(f"{hole['times']} times")
     if hole["kind"] == "call":
         facts.append("from on_each_visit(), and not run here")
-    elif hole["kind"] == "block":
+    elif hole["kind"] != "token":
         facts.append(_count(hole["queries"], "query", "queries"))
     if hole["fragment_queries"]:
         facts.append(f"and {hole['fragment_queries']} more until its fragments are stored")

@@ -91,10 +91,11 @@ def _warm(
     def send(meta: Mapping[str, str], replay: Replay) -> tuple[WarmResult, Outcome | None]:
         run.throttle()
         result, outcome = _send(name, url.environ(language, meta), replay, url.is_counted)
-        # A first render may only have made thumbnails.
-        if outcome and outcome.kind == "rendered" and outcome.reason == "write":
-            run.throttle()
-            return _send(name, url.environ(language, meta), replay, url.is_counted)
+        # A first render may only have made thumbnails, or have found the page's holes.
+        for reason in ("write", "learning"):
+            if outcome and outcome.kind == "rendered" and outcome.reason == reason:
+                run.throttle()
+                result, outcome = _send(name, url.environ(language, meta), replay, url.is_counted)
         return result, outcome
 
     on_arrival = partial(outdater, url) if outdater else None
@@ -124,7 +125,7 @@ def _send(
         result = WarmResult(name, "skipped" if is_gone else "failed", describe(response), seconds)
     elif outcome is None:
         result = WarmResult(name, "skipped", _NOT_CACHED)
-    elif outcome.kind == "rendered" and outcome.entry:
+    elif outcome.kind in ("rendered", "replayed") and outcome.entry:
         result = WarmResult(name, "warmed", "", seconds, outcome.entry.fresh_until)
     elif outcome.kind in ("rendered", "bypass"):
         result = WarmResult(name, "skipped", f"not cacheable ({outcome.reason})")

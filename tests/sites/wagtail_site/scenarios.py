@@ -53,6 +53,7 @@ def test_each_visitor_gets_hits_that_equal_her_uncached_pages(urls, cold):
 
 def test_an_editors_misses_fill_the_cache_with_nothing_of_hers(urls, cold):
     warm([urls[2]])  # for the thumbnail
+    logged_in("editor").client.get(urls[2])  # the user bar makes a profile the first time
     with capture_refreshes(execute=True):
         assert logged_in("editor").tour(urls[8:16]).differences == {}
     tally = Visitor().tour(urls[8:16])

@@ -1,0 +1,96 @@
+"""Noticing that a template has changed something that another part of it may go on to read."""
+
+import datetime as dt
+from collections import deque
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from enum import Enum
+from inspect import getattr_static
+from itertools import islice
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+from uuid import UUID
+
+from django.db.models import Model
+from django.http import HttpRequest
+from django.template import Node
+from django.template.loader_tags import BLOCK_CONTEXT_KEY, ExtendsNode
+from django.utils.functional import LazyObject, Promise
+
+from django_stampede.holes.giving_up import Placeholder
+from django_stampede.hooks.objects import unwatched
+
+_DEPTH = 4
+_ITEMS_LOOKED_AT = 200
+_VALUES = (
+    type(None), int, float, str, bytes, Decimal, UUID, Enum, range, dt.date, dt.time, dt.timedelta,
+    dt.tzinfo,
+)  # fmt: skip
+# These are not looked into. Rows and the request have checks of their own.
+_BY_IDENTITY = (
+    Model, HttpRequest, LazyObject, Promise, Placeholder, type, ModuleType, FunctionType,
+    BuiltinFunctionType, MethodType,
+)  # fmt: skip
+_DJANGOS_KEYS = ("True", "False", "None", BLOCK_CONTEXT_KEY, ExtendsNode.context_key)
+_ABSENT = object()
+
+
+def has_identity(value: object) -> bool:
+    """False where two variables may hold the same object by chance, as with a number."""
+    return not issubclass(type(value), (*_VALUES, tuple, frozenset))
+
+
+def can_change(value: object) -> bool:
+    return not issubclass(type(value), (*_VALUES, *_BY_IDENTITY))
+
+
+def state_of(value: object) -> object:
+    """Equal to an earlier result only if nothing in the value was seen to change since."""
+    with unwatched():
+        return _state_of(value, _DEPTH, is_whole=True)
+
+
+def _state_of(value: Any, depth: int, *, is_whole: bool = False) -> object:
+    kind = type(value)  # isinstance() would evaluate a lazy object
+    if issubclass(kind, _VALUES):
+        return value
+    if not depth or issubclass(kind, _BY_IDENTITY):
+        return id(value)
+    items: Iterable[object]
+    if issubclass(kind, dict):
+        size = dict.__len__(value)
+        items = dict.items(value)
+    elif issubclass(kind, list | tuple | set | frozenset | deque):
+        size = len(value)
+        items = value
+    elif kind.__dictoffset__:
+        return _state_of(object.__getattribute__(value, "__dict__"), depth)
+    else:
+        return object() if is_whole else id(value)  # an iterator's state cannot be seen
+    inner = depth if kind is tuple else depth - 1
+    return size, [_state_of(item, inner) for item in islice(items, _ITEMS_LOOKED_AT)]
+
+
+def has_changed(row: Model, before: Mapping[str, object]) -> bool:
+    """A memo is no change. That is a cached property, or a new name with an underscore."""
+    for name, value in vars(row).items():
+        earlier = before.get(name, _ABSENT)
+        if earlier is value or name.startswith("_"):
+            continue
+        if earlier is _ABSENT:
+            if not hasattr(type(getattr_static(type(row), name, None)), "__get__"):
+                return True
+        elif earlier != value:  # reading a file field wraps its name in an equal object
+            return True
+    return False
+
+
+def holds_shared_state(layers: Iterable[Mapping[Any, object]]) -> bool:
+    """Whether a tag keeps state in these dicts of the render context, where others can find it."""
+    return any(not _is_private_key(key) for layer in layers for key in layer)
+
+
+def _is_private_key(key: object) -> bool:
+    if isinstance(key, str):
+        return key in _DJANGOS_KEYS or key.startswith("stampede.")
+    return isinstance(key, Node)

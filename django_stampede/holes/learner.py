@@ -1,0 +1,573 @@
+"""Learning which nodes of a page's templates read the visitor, and putting those off.
+
+The learner follows one render, and keeps the stack of nodes. A read of the visitor belongs to the
+innermost node. Once that has run, it is proposed as a hole if it can stand alone (`deferring.py`).
+If not, the read climbs to the node around it. The proposals are kept as facts (`facts.py`).
+
+Only a replay *defers*: it skips the nodes and context processors that the facts name. Whether its
+page may be stored is for the watch to say, as with any other render.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import wraps
+from typing import Any, NamedTuple, NoReturn, Self
+
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.template import Context, Node, Template
+from django.utils.functional import SimpleLazyObject
+
+from django_stampede.core.capture import Capture, open_captures
+from django_stampede.holes import arguments, changes, deferring, locating, outline
+from django_stampede.holes.collector import HoleCollector, is_on_any_request, renders_response
+from django_stampede.holes.deferring import Candidate
+from django_stampede.holes.facts import Fact, Facts
+from django_stampede.holes.learned import ABSENT, name_of, peek
+from django_stampede.holes.node import NoCacheNode
+from django_stampede.holes.outline import Numbering
+from django_stampede.holes.personal import (
+    FROM_PROCESSORS,
+    PersonalVariables,
+    Withheld,
+    variables_in,
+)
+from django_stampede.holes.scope import Layer, root_of
+from django_stampede.holes.stored import CannotFill, Holes, LearnedHole, LearnedPage
+from django_stampede.hooks import events, objects, private, templates
+from django_stampede.hooks.stack import objects_being_memoized
+from django_stampede.hooks.templates import Processor, StopRender
+from django_stampede.hooks.variables import current_values, thread_dicts
+from django_stampede.visitor.audience import keeps_some_out
+from django_stampede.visitor.inputs import Input, Read, is_covered
+
+# Each look for lazy objects walks the call stack.
+_MAX_LOOKS_FOR_LAZY = 200
+
+
+class Proposal(NamedTuple):
+    """One run of a node or a context processor that would be run for each response."""
+
+    location: str
+    queries: slice  # which of the tracer's it made, while a page is being explained
+
+
+class Lesson(NamedTuple):
+    """What came of following one render."""
+
+    page: str = ""  # its template's name and digest
+    facts: frozenset[Fact] = frozenset()
+    has_news: bool = False  # some of them were not known before
+    # What only the proposed holes read. Empty if there is an obstacle.
+    inputs_in_holes: frozenset[Input] = frozenset()
+    proposals: Sequence[Proposal] = ()
+    obstacles: Sequence[str] = ()  # why reads in templates could not be made holes
+    is_for_all: bool = False  # it was to defer, so that nobody is left out of its page
+    deferred: Collection[str] = ()  # the nodes and processors that it put off
+    is_spoiled: bool = False  # it put something off that it should not have, and has no page
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether it has shown that no page with its template can have learned holes."""
+        return self.has_news and Fact("never", self.page, self.page) in self.facts
+
+
+class _Position(NamedTuple):
+    """How long the learner's lists were at some point."""
+
+    reads: int
+    lookups: int
+    proposals: int
+    queries: int
+
+
+class _Frame:
+    """A node that is being rendered."""
+
+    __slots__ = (
+        "before", "context", "depth", "is_direct", "is_personal", "is_weak", "node", "obstacle",
+        "start", "uses_personal",
+    )  # fmt: skip
+
+    def __init__(self, node: Any, context: Any, start: _Position) -> None:
+        self.node: Node = node
+        self.context: Context = context
+        self.start = start
+        self.depth = len(context.dicts) if context else 0
+        top = context.dicts[-1] if context else None
+        self.before: Layer = dict.copy(top) if isinstance(top, dict) else {}
+        self.is_personal = False
+        self.is_direct = False  # it read the visitor by itself, as it will in any page
+        self.is_weak = False  # it asked for something that few visitors may have
+        self.uses_personal = False  # a variable, so it must become a hole or be inside one
+        self.obstacle = ""  # why the node that the read came from is no hole
+
+
+class Learner:
+    """Follows one page's render. It is a `hooks.templates.TemplateWatcher`."""
+
+    def __init__(
+        self,
+        request: HttpRequest,
+        capture: Capture,
+        collector: HoleCollector,
+        known: Facts,
+        *,
+        defers: bool,
+    ) -> None:
+        self._request = request
+        self._capture = capture
+        self._collector = collector
+        self._known = known
+        self._defers = defers
+        self._undo = ExitStack()
+        self._personal = PersonalVariables(request)
+        self._thread_dicts = thread_dicts(vars(request).get("scope"))
+        self._variables_before = current_values(self._thread_dicts)
+
+        self._renders = 0  # of templates into a response
+        self._page = ""
+        self._root: Layer | None = None
+        self._thread: int | None = None  # set while the template renders
+        self._stack: list[_Frame] = []
+        self._templates: dict[int, Template] = {}  # by the id of their origin
+        self._contents: list[object] = []  # what responses were given since the template's render
+
+        self._reads: list[Input] = []  # apart from those in holes
+        self._reads_elsewhere: set[Input] = set()
+        self._all_reads: dict[Input, tuple[Read, bool]] = {}  # with whether it keeps some out
+        self._lookups: list[tuple[Any, object]] = []
+        self._lazy_objects: set[int] = set()
+        self._looks_for_lazy = 0
+
+        self._facts: set[Fact] = set()
+        self._refusals: set[Fact] = set()  # those that hold although the page gains nothing
+        self._proposals: list[Proposal] = []  # apart from those inside others
+        self._obstacles: dict[str, None] = {}
+        self._is_hopeless = False
+        self._was_stopped = False
+
+        # Only where it defers.
+        self._markers: list[str] = []
+        self._deferred: dict[int, str] = {}  # the facts' names for nodes, by their ids
+        self._with_state: set[int] = set()  # those of them that may keep any
+        self._run_in_place: set[int] = set()
+        self._needed: set[str] = set()  # the processors' variables that holes need
+        self._skipped: list[str] = []
+        self._states: dict[str, object] = {}  # of the processors' variables, as they were given
+        self._changed: set[str] = set()
+        self._request_values: dict[str, object] = {}
+        self._engine = ""
+
+    def __enter__(self) -> Self:
+        events.context_made.append(self._on_context)
+        self._undo.callback(events.context_made.remove, self._on_context)
+        events.content_set.append(self._on_content)
+        self._undo.callback(events.content_set.remove, self._on_content)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._undo.close()
+
+    def _is_ours(self) -> bool:
+        return self._capture in open_captures.get()
+
+    def _on_context(self, context: Context) -> None:
+        request = getattr(context, "request", None)
+        if self._is_ours() and self._thread is None and renders_response(self._collector, request):
+            self._renders += 1
+            if self._renders == 1:
+                templates.watch_render(context, self)
+            else:
+                self._give_up_on_page("its view renders several templates")
+
+    def _on_content(self, value: object) -> None:
+        if self._root is not None and self._thread is None and self._is_ours():
+            self._contents.append(value)
+
+    def _give_up_on_page(self, obstacle: str) -> None:
+        self._is_hopeless = True
+        self._obstacles[obstacle[:1].upper() + obstacle[1:]] = None
+
+    # Context processors
+
+    def processors(self, template: Template) -> Sequence[Processor]:
+        self._page = Numbering.of(template).name
+        self._thread = threading.get_ident()
+        try:
+            self._engine = locating.engine_alias(template.engine)
+            locating.template_with(template.engine, locating.source_of(template))
+            if self._known.about("never", self._page):
+                raise CannotFill("its holes would lack something that its view sets up")
+            self._note_view_state()
+        except CannotFill as error:
+            self._give_up_on_page(str(error))
+            self._defers = False
+        return [self._watched(each) for each in template.engine.template_context_processors]
+
+    def _note_view_state(self) -> None:
+        """A hit runs holes and processors with no view before them."""
+        before = self._personal.attributes_before
+        for name in self._attributes_set():
+            value = vars(self._request)[name]
+            add_row = self._collector.rows.add if self._defers else id
+            # With an underscore it is taken for a memo, which a hit can make for itself.
+            if not (name.startswith("_") and changes.has_identity(value)):
+                with suppress(arguments.Unstorable):
+                    self._request_values[name] = arguments.encode(value, add_row)
+            if before.get(name) is not None and name not in self._request_values:
+                raise CannotFill(f"its view replaces request.{name}")
+        self._check_variables()
+
+    def _check_variables(self) -> None:
+        for name, value in current_values(self._thread_dicts).items():
+            # Any other object is taken for a library's cache or connection.
+            is_data = issubclass(type(value), Model) or not changes.has_identity(value)
+            if is_data and self._variables_before.get(name) is not value and not is_covered(name):
+                # As a fact, since a thread that still has the value will show no change.
+                self._refusals.add(Fact("never", self._page, self._page))
+                raise CannotFill(f"it sets the thread-local or context variable {name}")
+
+    def _attributes_set(self) -> list[str]:
+        before = self._personal.attributes_before
+        changed = (n for n, v in vars(self._request).items() if before.get(n, ABSENT) is not v)
+        return [name for name in changed if not (is_on_any_request(name) or is_covered(name))]
+
+    def _watched(self, processor: Processor) -> Processor:
+        name = name_of(processor)
+
+        @wraps(processor)
+        def run(request: HttpRequest) -> object:
+            names = self._known.about("gives", name)
+            if self._defers and self._known.about("eager", name):
+                self._skipped.append(name)
+                self._personal.add_from_processor(names)
+                return {each: self._withheld("processor", each) for each in names}
+            frame = _Frame(None, None, self._position())
+            self._stack.append(frame)
+            try:
+                output = processor(request)
+            finally:
+                self._stack.pop()
+            if frame.is_personal and isinstance(output, Mapping):
+                self._facts.add(Fact("eager", name))
+                self._facts.update(Fact("gives", name, each) for each in output)
+                self._personal.add_from_processor([*names, *output])
+                self._propose(f"the context processor {name}", frame)
+            elif self._defers and isinstance(output, Mapping) and not name.startswith("django."):
+                changeable = (each for each in output if changes.can_change(output[each]))
+                self._states |= {each: changes.state_of(output[each]) for each in changeable}
+            return output
+
+        return run
+
+    def begin(self, context: Context) -> None:
+        self._root = root_of(context)
+        processed = self._personal.processed = private.processor_output(context) or {}
+        kept_for_holes = [name for name in self._known.about("gives", "") if name in processed]
+        self._personal.add_from_processor(kept_for_holes)
+        if self._defers:
+            processed.update({name: self._withheld("processor", name) for name in kept_for_holes})
+            processed[FROM_PROCESSORS] = True
+
+    def end(self) -> None:
+        self._thread = None
+        for name, state in self._states.items():
+            value = self._personal.processed.get(name)
+            if type(value) is not Withheld and changes.state_of(value) != state:
+                self._changed.add(name)
+        try:
+            self._check_variables()
+        except CannotFill as error:
+            self._give_up_on_page(str(error))
+
+    # Reads and look-ups
+
+    def _frame(self) -> _Frame | None:
+        """The one that the caller is in."""
+        return self._stack[-1] if self._stack and self._thread == threading.get_ident() else None
+
+    def note_read(self, each: Input, read: Read) -> None:
+        """Is told of each read of the request, and not only of the first."""
+        if self._all_reads.get(each, (None,))[0] is not read:
+            self._all_reads[each] = read, keeps_some_out(each, read)
+        frame = self._frame()
+        if frame is None:
+            self._reads_elsewhere.add(each)
+            return
+        self._reads.append(each)
+        if each.kind == "session-key":
+            frame.is_weak = True
+        elif self._all_reads[each][1]:
+            frame.is_personal = frame.is_direct = True
+            self._watch_lazy_objects()
+
+    def _watch_lazy_objects(self) -> None:
+        """A lazy object reads the visitor once, but each later use of it is personal too."""
+        self._looks_for_lazy += 1
+        for lazy in objects_being_memoized() if self._looks_for_lazy < _MAX_LOOKS_FOR_LAZY else ():
+            if issubclass(type(lazy), SimpleLazyObject) and id(lazy) not in self._lazy_objects:
+                self._lazy_objects.add(id(lazy))
+                self._undo.callback(objects.watch_lazy(lazy, self._on_lazy_use))
+
+    def _on_lazy_use(self, kind: str, name: str) -> None:
+        frame = self._frame()
+        if frame:
+            frame.is_personal = frame.is_direct = True
+
+    def looked_up(self, layers: Sequence[Any], name: Any) -> None:
+        frame = self._frame()
+        if frame is None:
+            return
+        value = peek(layers, name)
+        self._lookups.append((name, value))
+        if type(value) is Withheld:
+            self._stop()
+        if self._personal.is_personal(layers, name):
+            frame.is_personal = frame.uses_personal = True
+
+    def _withheld(self, *reference: object) -> Withheld:
+        return Withheld(reference, self._stop)
+
+    def _stop(self) -> NoReturn:
+        """The shared part needs a value that it does not have, so it cannot go on."""
+        self._was_stopped = True
+        frame = self._frame()
+        if frame is None:
+            self._give_up_on_page("a personal variable is used outside its template")
+            raise CannotFill("this variable is one visitor's")
+        frame.is_personal = frame.uses_personal = True
+        raise StopRender
+
+    # Nodes
+
+    def enter(self, node: Node, context: Context) -> str | bool:
+        if self._thread != threading.get_ident() or not isinstance(context, Context):
+            return False
+        if self._was_stopped:
+            return ""
+        templates.watch_lookups(context)
+        template = context.render_context.template
+        if isinstance(template, Template):
+            self._templates[id(template.origin)] = template
+        if self._defers:
+            marker = self._is_wanted(node, context) and self._quietly(self._defer, node, context)
+            if marker:
+                return marker
+            self._run_in_place.add(id(node))
+        self._stack.append(_Frame(node, context, self._position()))
+        return True
+
+    def leave(self, text: str | None) -> bool:
+        frame = self._stack.pop()
+        outer = self._stack[-1] if self._stack else None
+        is_wanted = frame.is_personal or (frame.is_weak and outline.is_cheap(frame.node))
+        if is_wanted and not self._quietly(self._learn, frame) and frame.is_personal:
+            if outer:
+                outer.is_personal = True
+                outer.uses_personal |= frame.uses_personal
+                outer.obstacle = outer.obstacle or frame.obstacle
+            else:
+                self._obstacles[frame.obstacle] = None
+                self._is_hopeless |= frame.uses_personal
+        return outer is None
+
+    def _quietly(self, work: Callable[..., str], *args: object) -> str:
+        """The learner's own look at a context is no look-up by the page."""
+        thread = self._thread
+        self._thread = -1
+        try:
+            return work(*args)
+        finally:
+            self._thread = thread
+
+    def _numbered(self, node: Node) -> tuple[Template, str] | None:
+        """Its template, and its name in the facts."""
+        template = self._templates.get(id(getattr(node, "origin", None)))
+        if template is None:
+            return None
+        numbering = Numbering.of(template)
+        ordinal = numbering.ordinals.get(id(node))
+        return None if ordinal is None else (template, f"{numbering.name}:{ordinal}")
+
+    def _is_wanted(self, node: Node, context: Context) -> bool:
+        numbered = self._numbered(node)
+        if numbered is None:
+            return False
+        template, name = numbered
+        pages = self._known.about("hole", name)
+        if "" in pages or self._page in pages:
+            return True
+        if not self._personal.names:
+            return False
+        # A tag that names a personal variable need not be seen to use it first.
+        is_whole = type(node) is NoCacheNode
+        named = Numbering.of(template).outline(node, template.engine, with_children=is_whole)
+        names = self._personal.names.intersection(named.variables)
+        if is_whole:
+            names -= self._personal.from_processors  # it gets those by itself
+        return any(type(peek(context.dicts, each)) is Withheld for each in names)
+
+    def _candidate(self, node: Node, context: Context, top: Layer) -> tuple[Candidate, str]:
+        """`top` is the context's last layer, as it was before the node."""
+        numbered = self._numbered(node)
+        if numbered is None or root_of(context) is not self._root:
+            raise CannotFill("a tag renders its template by itself")
+        template, name = numbered
+        if node.must_be_first or self._page in self._known.about("never", name):
+            raise CannotFill("it changes what the rest of the page sees")
+        obstacle = deferring.why_text_may_change([frame.node for frame in self._stack])
+        if obstacle:
+            raise CannotFill(obstacle)
+        variables = variables_in([*context.dicts[:-1], top])
+        is_for_page = renders_response(self._collector, getattr(context, "request", None))
+        if variables is None or not is_for_page:
+            raise CannotFill("its context is not the page's")
+        return Candidate(node, template, context, variables), name
+
+    def _exports_of(self, node: Node, name: str) -> set[str]:
+        return outline.variables_set_by(node).union(self._known.about("sets", name))
+
+    def _learn(self, frame: _Frame) -> str:
+        """Propose the node that has just run. Gives its name, or nothing if it cannot be a hole."""
+        node = frame.node
+        context = frame.context
+        try:
+            top = context.dicts[-1]
+            if len(context.dicts) != frame.depth or not isinstance(top, dict):
+                raise CannotFill("it leaves a layer on the context")
+            candidate, name = self._candidate(node, context, frame.before)
+            variables = candidate.variables
+            lookups = self._lookups[frame.start.lookups :]
+            seen = {n for n, value in lookups if variables.get(n, self) is value}
+            assigned = {n for n, value in dict.items(top) if frame.before.get(n, self) is not value}
+            if not all(type(each) is str for each in assigned):
+                raise CannotFill("it sets a variable that has no name")
+            exports = assigned | self._exports_of(node, name)
+            named, has_blocks = deferring.variables_named_by(candidate)
+            needs = {*named, *seen, *exports, *self._known.about("needs", name)}
+            # A hit would have the earlier value of an export from the hole that set that.
+            needs -= {each for each in assigned if each in self._personal.names}
+            deferring.describe(candidate, needs, has_blocks, self._personal, None)
+        except CannotFill as error:
+            frame.obstacle = frame.obstacle or f"At {outline.location_of(node)}, {error}"
+            return ""
+        is_everywhere = frame.is_direct and not frame.obstacle
+        self._facts.add(Fact("hole", name, "" if is_everywhere else self._page))
+        self._facts.update(Fact("needs", name, each) for each in seen - named)
+        self._facts.update(Fact("sets", name, each) for each in assigned)
+        for each in exports:
+            self._personal.add_export(top, each)
+        self._propose(outline.location_of(node), frame)
+        return name
+
+    def _propose(self, location: str, frame: _Frame) -> None:
+        start = frame.start
+        del self._reads[start.reads :]
+        del self._proposals[start.proposals :]
+        self._proposals.append(Proposal(location, slice(start.queries, self._position().queries)))
+
+    def _position(self) -> _Position:
+        tracer = self._capture.tracer
+        queries = len(tracer.queries) if tracer else 0
+        return _Position(len(self._reads), len(self._lookups), len(self._proposals), queries)
+
+    def _defer(self, node: Node, context: Context) -> str:
+        """Its marker, or nothing if it cannot stand alone here."""
+        collector = self._collector
+        top = context.dicts[-1]
+        try:
+            candidate, name = self._candidate(node, context, top)
+            exports = sorted(self._exports_of(node, name))
+            named, has_blocks = deferring.variables_named_by(candidate)
+            needs = {*named, *exports, *self._known.about("needs", name)}
+            hole, references, sees_processors = deferring.describe(
+                candidate, needs, has_blocks, self._personal, collector
+            )
+        except CannotFill:
+            return ""
+        number = len(self._markers)
+        learned = LearnedHole(name, number, references, exports, sees_processors)
+        marker = collector.markers.add(hole._replace(learned=learned), outline.location_of(node))
+        self._markers.append(marker)
+        self._deferred[id(node)] = name
+        if outline.may_keep_state(node):
+            self._with_state.add(id(node))
+        self._needed |= needs if sees_processors else set()
+        for each in exports:
+            top[each] = self._withheld("hole", number, each)
+            self._personal.names.add(each)
+        return marker
+
+    # After the render
+
+    def finish(self, result: HttpResponseBase | Exception) -> Lesson:
+        """Call it before the holes are cut out of the response."""
+        if self._root is None:
+            return Lesson()
+        is_whole = isinstance(result, HttpResponse) and result.status_code == 200
+        if is_whole and not self._is_untouched(result):
+            self._give_up_on_page("its view works on the rendered text")
+        has_deferred = bool(self._markers or self._skipped)
+        is_spoiled = self._was_stopped or (has_deferred and (self._is_hopeless or not is_whole))
+        if has_deferred and not (is_spoiled or self._proposals):
+            is_spoiled = self._learn_from_markers(str(self._contents[0]))
+
+        in_holes = self._all_reads.keys() - self._reads_elsewhere - set(self._reads)
+        facts = frozenset(self._refusals if self._is_hopeless else self._facts)
+        return Lesson(
+            self._page,
+            facts,
+            any(fact not in self._known.all for fact in facts),
+            frozenset(() if self._is_hopeless else in_holes),
+            self._proposals,
+            list(self._obstacles),
+            self._defers,
+            {*self._deferred.values(), *self._skipped},
+            is_spoiled or (has_deferred and bool(self._proposals)),
+        )
+
+    def discard_holes(self) -> None:
+        """For a spoiled render, so that nothing takes its markers for a mistake of the site's."""
+        self._collector.markers.forget_after(0)
+        self._markers.clear()
+        self._skipped.clear()
+
+    def _is_untouched(self, response: Any) -> bool:
+        is_set_once = len(self._contents) == 1
+        return is_set_once and response.content == response.make_bytes(self._contents[0])
+
+    def _learn_from_markers(self, text: str) -> bool:
+        """Whether the render has shown that it put off too much, or too little."""
+        # Such a node may count its renders, and would count those in each place apart.
+        mixed = [self._deferred[node] for node in self._with_state & self._run_in_place]
+        self._facts.update(Fact("never", name, self._page) for name in mixed)
+        # The shared part has changed these, so a hit would give the holes others.
+        changed = self._changed & self._needed
+        self._facts.update(Fact("gives", "", name) for name in changed)
+        return bool(mixed or changed) or any(text.count(marker) != 1 for marker in self._markers)
+
+    def add_to(self, holes: Holes, inputs: Collection[Input]) -> Holes:
+        """With what a hit needs to know of the page. `inputs` are what the shared part read."""
+        if not (self._markers or self._skipped):
+            return holes
+        looked_up = {name for name, _ in self._lookups if isinstance(name, str)}
+        looked_up.update(
+            name for kind, name in inputs if kind == "variable"
+        )  # by a stored fragment
+        was_set = set(self._attributes_set())
+        read = {name for kind, name in inputs if kind == "attribute" and name.isidentifier()}
+        page = LearnedPage(
+            name=self._page,
+            engine=self._engine,
+            skipped=self._skipped,
+            looked_up=sorted(looked_up - self._personal.from_processors) if self._skipped else (),
+            withheld=sorted(self._changed),
+            shared_objects=sorted((looked_up & self._states.keys()) - self._changed),
+            request_values=self._request_values,
+            request_memos=sorted(was_set - self._request_values.keys()),
+            attributes_read=sorted(name for name in read - was_set if not name.startswith("_")),
+        )
+        unknown = [name for name in holes.request_attributes if name not in self._request_values]
+        return holes._replace(learned=page, request_attributes=unknown)
