@@ -27,6 +27,7 @@ nav:
   - Recipes:
       - wagtail.md
       - oscar.md
+      - django-cms.md
       - switching.md
   - Production:
       - guarantees.md

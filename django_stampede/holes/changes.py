@@ -14,10 +14,12 @@ from uuid import UUID
 from django.db.models import Model
 from django.http import HttpRequest
 from django.template import Node
-from django.template.loader_tags import BLOCK_CONTEXT_KEY, ExtendsNode
+from django.template.library import InclusionNode
+from django.template.loader_tags import BLOCK_CONTEXT_KEY, ExtendsNode, IncludeNode
 from django.utils.functional import LazyObject, Promise
 
 from django_stampede.holes.giving_up import Placeholder
+from django_stampede.holes.outline import location_of
 from django_stampede.hooks.objects import unwatched
 
 _DEPTH = 4
@@ -88,6 +90,18 @@ def has_changed(row: Model, before: Mapping[str, object]) -> bool:
 def holds_shared_state(layers: Iterable[Mapping[Any, object]]) -> bool:
     """Whether a tag keeps state in these dicts of the render context, where others can find it."""
     return any(not _is_private_key(key) for layer in layers for key in layer)
+
+
+def tags_with_state_in(layers: Iterable[Mapping[Any, object]]) -> set[str]:
+    """`{% cycle %}`, `{% ifchanged %}` and their like keep state under their own node."""
+    nodes = (key for layer in layers for key in layer if isinstance(key, Node))
+    # These two only keep their template there.
+    return {_name_of(node) for node in nodes if not isinstance(node, IncludeNode | InclusionNode)}
+
+
+def _name_of(node: Node) -> str:
+    token = getattr(node, "token", None)
+    return f"{location_of(node)}: {token.contents}" if token else type(node).__name__
 
 
 def _is_private_key(key: object) -> bool:

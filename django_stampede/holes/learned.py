@@ -153,6 +153,7 @@ class LearnedFilling:
             and all(map(_has_same_values, outer, copies))
             and (not containers or changes.state_of(containers) == state)
             and not changes.holds_shared_state(around.render_state)
+            and not self._has_run_stateful_tag(around)
         )
         if not is_unchanged:
             self._give_up(never)
@@ -166,6 +167,14 @@ class LearnedFilling:
         for name in hole.exports:
             self._exports[hole.number, name] = peek(layers, name)
         return text
+
+    def _has_run_stateful_tag(self, around: Surroundings) -> bool:
+        """One that the shared part ran too, as through `{{ block.super }}` or an include."""
+        shared = self._page.stateful_tags
+        if not shared:
+            return False
+        loops = [layer["forloop"] for layer in around.layers if type(layer) is dict]
+        return not changes.tags_with_state_in([*around.render_state, *loops]).isdisjoint(shared)
 
     def _note_need(self, hole: LearnedHole, need: str) -> None:
         for name in self._page.withheld:

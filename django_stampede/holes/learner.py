@@ -153,6 +153,7 @@ class Learner:
         self._deferred: dict[int, str] = {}  # the facts' names for nodes, by their ids
         self._with_state: set[int] = set()  # those of them that may keep any
         self._run_in_place: set[int] = set()
+        self._stateful_tags: set[str] = set()  # those that ran in place, and kept state
         self._needed: set[str] = set()  # the processors' variables that holes need
         self._skipped: list[str] = []
         self._states: dict[str, object] = {}  # of the processors' variables, as they were given
@@ -362,6 +363,8 @@ class Learner:
     def leave(self, text: str | None) -> bool:
         frame = self._stack.pop()
         outer = self._stack[-1] if self._stack else None
+        if self._defers:
+            self._note_state_kept_by(frame.node, frame.context)
         is_wanted = frame.is_personal or (frame.is_weak and outline.is_cheap(frame.node))
         if is_wanted and not self._quietly(self._learn, frame) and frame.is_personal:
             if outer:
@@ -372,6 +375,12 @@ class Learner:
                 self._obstacles[frame.obstacle] = None
                 self._is_hopeless |= frame.uses_personal
         return outer is None
+
+    def _note_state_kept_by(self, node: Node, context: Context) -> None:
+        state = context.render_context.dicts
+        places = state[0], state[-1], peek(context.dicts, "forloop")
+        if any(isinstance(place, dict) and node in place for place in places):
+            self._stateful_tags |= changes.tags_with_state_in([{node: None}])
 
     def _quietly(self, work: Callable[..., str], *args: object) -> str:
         """The learner's own look at a context is no look-up by the page."""
@@ -553,9 +562,8 @@ class Learner:
         if not (self._markers or self._skipped):
             return holes
         looked_up = {name for name, _ in self._lookups if isinstance(name, str)}
-        looked_up.update(
-            name for kind, name in inputs if kind == "variable"
-        )  # by a stored fragment
+        # A stored fragment tells of its look-ups through the inputs.
+        looked_up.update(name for kind, name in inputs if kind == "variable")
         was_set = set(self._attributes_set())
         read = {name for kind, name in inputs if kind == "attribute" and name.isidentifier()}
         page = LearnedPage(
@@ -568,6 +576,7 @@ class Learner:
             request_values=self._request_values,
             request_memos=sorted(was_set - self._request_values.keys()),
             attributes_read=sorted(name for name in read - was_set if not name.startswith("_")),
+            stateful_tags=sorted(self._stateful_tags),
         )
         unknown = [name for name in holes.request_attributes if name not in self._request_values]
         return holes._replace(learned=page, request_attributes=unknown)

@@ -38,9 +38,8 @@ class Scope:
         self.request = request
         self.rows = RowLoader()
         self._processed: dict[Engine, Mapping[str, object]] = {}
-        self.outputs: list[
-            tuple[object, Mapping[str, object]]
-        ] = []  # of each processor that it ran
+        # Each processor that it ran, with its output.
+        self.outputs: list[tuple[object, Mapping[str, object]]] = []
 
     @classmethod
     def of(cls, context: Context) -> "Scope":

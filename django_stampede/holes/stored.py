@@ -58,6 +58,7 @@ class LearnedPage(NamedTuple):
     request_values: Mapping[str, StoredArgument]  # the attributes that the view set
     request_memos: Sequence[str]  # the others that were set, whose values are not stored
     attributes_read: Sequence[str]  # those of the request that no hole may set
+    stateful_tags: Sequence[str]  # those that kept state, such as {% cycle %}: no hole may run one
 
 
 class NodeHole(NamedTuple):

@@ -17,7 +17,13 @@ from django_stampede.pages.keys import has_token
 from django_stampede.pages.outcome import Outcome, bypass, rendered
 from django_stampede.pages.pending import PendingResponse
 from django_stampede.pages.render import render_page
-from django_stampede.pages.replay import Replayed, environ_like, on_own_thread, send_replay
+from django_stampede.pages.replay import (
+    Replayed,
+    environ_like,
+    on_own_thread,
+    send_replay,
+    with_thread_locals_put_back,
+)
 from django_stampede.pages.rules import Judgement
 from django_stampede.pages.stored import (
     NEED_REPLAY,
@@ -193,17 +199,17 @@ class ReplayLoader(_PageLoader):
         target = self._target._replace(capture=innermost_build(), builds=builds, learning=how)
         send: Callable[[], Replayed[int]]
         send = partial(send_replay, self._environ, Replay(target), attrgetter("status_code"))
-        if self._limit and not scheduler.interceptors:
+        if self._limit and scheduler.interceptors:  # in a test, whose database is this thread's
+            send = partial(with_thread_locals_put_back, send)
+        elif self._limit:
             send = partial(on_own_thread, send, self._limit)
         status, outcome, _error = await executor.call(send)
         builds.clear()  # or the replay's request would keep them, and their pages, alive
 
         judgement: Judgement | None = outcome.pending.judgement if outcome else None
         lesson = outcome.pending.render.lesson if outcome else Lesson()
-        del (
-            outcome,
-            _error,
-        )  # an error below keeps this frame, which must not keep a response
+        # An error below keeps this frame, which must not keep a response.
+        del outcome, _error
         if judgement and not rules.needs_visitor(judgement.evidence):
             _failed_on_the_way.discard(key)
             if status >= 500:

@@ -26,6 +26,7 @@ from django_stampede.core.capture import Capture, open_captures
 from django_stampede.core.counts import is_traffic
 from django_stampede.hooks import private
 from django_stampede.hooks.request import meta_name
+from django_stampede.hooks.variables import thread_dicts
 from django_stampede.pages.flags import OUTCOME
 from django_stampede.pages.keys import public_path
 from django_stampede.pages.outcome import Outcome
@@ -201,6 +202,17 @@ def on_own_thread(work: Callable[[], T], limit: float) -> T:
 
     start_thread("replay", run)
     return result.result(limit)
+
+
+def with_thread_locals_put_back(work: Callable[[], T]) -> T:
+    """The same, where it cannot have a thread of its own."""
+    before = [(attributes, attributes.copy()) for _, attributes in thread_dicts()]
+    try:
+        return work()
+    finally:
+        for attributes, saved in before:
+            attributes.clear()
+            attributes.update(saved)
 
 
 def _note_error(sender: object, request: object = None, **kwargs: object) -> None:

@@ -136,6 +136,16 @@ def test_a_page_whose_reads_cannot_be_holes_is_not_replayed(site, ann, source):
     assert ann.hits() == [False] * 3 and replays_in(requests) == 0
 
 
+@pytest.mark.parametrize("tag", ["{% cycle 1 2 3 %}", "{% ifchanged %}new{% endifchanged %}"])
+def test_a_tag_with_state_may_run_in_a_hole_and_outside_it(site, ann, guest, tag):
+    source = """{% extends 'base' %}{% block b %}
+        {% if user.is_authenticated %}{{ block.super }}{% endif %} {{ block.super }}
+    {% endblock %}"""
+    serve(site, source, others={"base": f"{{% block b %}}{tag}{{% endblock %}}"})
+    ann.hits(4)
+    guest.hits()
+
+
 def shout(request):
     response = render(request, "page.html")
     response.content = response.content.replace(b"bob", b"BOB")

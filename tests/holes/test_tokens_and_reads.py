@@ -198,6 +198,7 @@ def test_a_pending_message_is_shown_once_on_a_hit(each_site, settings, storage):
 
 @pytest.mark.parametrize("shows", [MESSAGES, "{% if messages %}Saved{% endif %}"])
 def test_a_page_whose_shared_part_reads_messages_is_not_for_her(site, shows):
+    site.settings.STAMPEDE_PAGES = {"LEARN_HOLES": False}
     page_from(site, shows)
     answers = [with_message(site).get(), site.get(), site.get(), with_message(site).get()]
     assert [(a.text, is_hit(a)) for a in answers] == [
@@ -293,6 +294,7 @@ def loads_early(get_response):
 
 
 def test_a_shared_part_that_read_an_object_on_the_request_is_not_stored(site, caplog):
+    site.settings.STAMPEDE_PAGES = {"LEARN_HOLES": False}
     site.outer(loads_early)
     page_from(site, "{{ request.basket }}")
     assert status(site.visitor(basket="ann").get()) == "fwd=bypass; detail=request-attribute"

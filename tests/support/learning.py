@@ -75,7 +75,8 @@ class Person:
         with capture_refreshes():
             response = self.browser.get(url, x_visitor=self.name)
         assert response.status_code == expected.status_code == 200
-        assert TOKENS.sub("token", response.text) == TOKENS.sub("token", expected.text)
+        texts = [TOKENS.sub("token", each.text) for each in (response, expected)]
+        assert texts[0] == texts[1], (status(response), *texts)
         assert _state_of(self.browser, response) == _state_of(twin, expected)
         rings = [name for name in personal_tags.rung if name]
         # What cannot be undone may be repeated, but only where a hit is given up.

@@ -10,6 +10,7 @@ from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
 from django.http import HttpResponse
 from django.urls import path
+from django_redis import get_redis_connection
 
 from django_stampede import cache_exempt, cache_flexible, get_cache
 from tests import settings as stock
@@ -24,14 +25,20 @@ settings.configure(
 )
 wsgi, asgi = get_wsgi_application(), get_asgi_application()
 get_cache().remember("used before the fork", 60, int)
+redis = get_redis_connection()
+
+
+def count_run():
+    """Past the backend, to which counting is an effect that keeps a page from being stored."""
+    return redis.incr(get_cache().make_key("runs"))
 
 
 def build():
     """Takes 800 ms, and then for as long as the key "hold" exists."""
-    cache, deadline = get_cache(), time.monotonic() + 60
-    number = cache.incr("runs", ignore_key_check=True)
+    deadline = time.monotonic() + 60
+    number = count_run()
     time.sleep(0.8)
-    while cache.has_key("hold") and time.monotonic() < deadline:
+    while redis.exists(get_cache().make_key("hold")) and time.monotonic() < deadline:
         time.sleep(0.02)
     return number
 
@@ -66,8 +73,7 @@ async def async_value(request):
 
 
 def failing(request):
-    cache = get_cache()
-    cache.incr("runs", ignore_key_check=True)
+    count_run()
     time.sleep(0.3)
     return HttpResponse(status=500)
 

@@ -11,7 +11,7 @@ import weakref
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 from asgiref.local import Local
@@ -23,17 +23,20 @@ from django.utils.functional import SimpleLazyObject
 from django.views import View
 
 from django_stampede import cache_exempt, cache_flexible
+from django_stampede.hooks import variables
 from django_stampede.testing import capture_refreshes, make_stale
+from django_stampede.visitor import state
 from tests.support.callers import eventually
 from tests.support.layers import add_layer, sets, warnings_in
 from tests.support.site import from_template, is_hit, status, template
 
 thread_local, asgiref_local, critical_local = threading.local(), Local(), Local(True)
 variable = contextvars.ContextVar("tenant", default=None)
-bound = contextvars.ContextVar("bound", default=None)
-get_bound = bound.get
-in_partial = contextvars.ContextVar("in partial")
-get_in_partial = partial(in_partial.get, None)
+getters = ModuleType("tests.visitor.test_state.getters")
+getters.bound = contextvars.ContextVar("bound", default=None)
+getters.get_bound = getters.bound.get
+getters.in_partial = contextvars.ContextVar("in partial")
+getters.get_in_partial = partial(getters.in_partial.get, None)
 
 
 class Holder:
@@ -68,7 +71,7 @@ WAYS = {
     "asgiref": through_attribute(asgiref_local),
     "thread-critical": through_attribute(critical_local),
     "context variable": (variable.set, lambda: variable.get()),
-    "bound get": (bound.set, lambda: get_bound()),
+    "bound get": (getters.bound.set, lambda: getters.get_bound()),
 }
 each_way = pytest.mark.parametrize("way", WAYS)
 two_sites = pytest.mark.parametrize(
@@ -77,10 +80,15 @@ two_sites = pytest.mark.parametrize(
 
 
 @pytest.fixture(autouse=True)
-def no_leftovers():
+def no_leftovers(monkeypatch):
+    # On Python 3.11 a variable with a bound `get` counts as read, by every later test's pages too.
+    for learned in (variables.index, state._names):
+        monkeypatch.setattr(learned, "__dict__", vars(learned).copy())
+    monkeypatch.setitem(sys.modules, getters.__name__, getters)
     yield
     for write, _ in WAYS.values():
         write(None)
+    vars(thread_local).clear()
 
 
 def passes(site, way, make=lambda tenant: tenant):
@@ -315,7 +323,7 @@ def call(getter):
     ("target", "read"),
     [
         (variable, lambda: call(dict) or call(variable.get)),
-        (in_partial, lambda: get_in_partial()),
+        (getters.in_partial, lambda: getters.get_in_partial()),
     ],
 )
 @two_sites

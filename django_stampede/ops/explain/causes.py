@@ -67,7 +67,8 @@ def causes_of_page(page: DryPage, trace: Trace) -> Iterator[Cause]:
             finding = finding._replace(name=re.sub(r"\d+", "#", finding.name))
         places.setdefault(finding, []).extend(found)
     for finding, at in places.items():
-        yield cause_of(finding, at or [view])
+        to_edit = [place for place in at if str(place) not in page.learnable]
+        yield cause_of(finding, to_edit or at or [view])
 
     for obstacle in page.obstacles if any(each.reason.move for each in findings) else ():
         yield cause_of(Finding(REASONS["not-learned"], obstacle))

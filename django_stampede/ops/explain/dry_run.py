@@ -18,6 +18,7 @@ from django_stampede.core.reader import read_entry
 from django_stampede.core.tables_read import tables_in
 from django_stampede.holes.collector import need_unmet_by
 from django_stampede.holes.filling import Filling
+from django_stampede.holes.learner import Lesson
 from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import CannotFill, Holes, NodeHole
 from django_stampede.hooks import private, tracing
@@ -47,6 +48,7 @@ class DryPage(NamedTuple):
     ended_by: dict[str, str]  # the writes since its stored copy was built, in words, by table
     learned: list[tuple[str, list[Query]]]  # like `blocks`
     obstacles: Sequence[str]  # why reads in its templates cannot be made holes
+    learnable: set[str]  # the lines that need no edit, as they become holes once the rest is mended
 
 
 class DryRun:
@@ -89,7 +91,8 @@ class DryRun:
         with self._stage("shared") as queries, capturing(Capture("build")) as capture:
             capture.is_tracked = visit.options.tracked
             render = await render_page(visit, capture, _learning_for(visit))
-        render, learned, obstacles = self._as_with_holes(render, queries)
+        lesson = render.lesson
+        render, learned = self._as_with_holes(render, queries)
         variant = VariantKey(visit.page_key)
         if self.page is not None:  # as for warming, the innermost cache counts
             return rendered(PendingResponse(visit, render, variant))
@@ -105,17 +108,18 @@ class DryRun:
             render = render._replace(evidence=replace(render.evidence, unfillable=unfillable))
         pending = PendingResponse(visit, render, variant)
         self.page = DryPage(
-            visit, pending, queries, blocks, tags, tables, is_tracked, ended_by, learned, obstacles
-        )
+            visit, pending, queries, blocks, tags, tables, is_tracked, ended_by, learned,
+            lesson.obstacles, _learnable_lines(lesson),
+        )  # fmt: skip
         return rendered(pending)
 
     def _as_with_holes(
         self, render: PageRender, queries: list[Query]
-    ) -> tuple[PageRender, list[tuple[str, list[Query]]], Sequence[str]]:
+    ) -> tuple[PageRender, list[tuple[str, list[Query]]]]:
         """As it will be stored once its holes are learned. Their queries leave `queries`."""
         lesson = render.lesson
         if render.with_holes is None:
-            return render, [], lesson.obstacles
+            return render, []
         learned = [
             (each.location.replace(", line ", ":"), self.trace.queries[each.queries])
             for each in lesson.proposals
@@ -123,7 +127,7 @@ class DryRun:
         in_holes = {id(query) for _, made in learned for query in made}
         queries[:] = [query for query in queries if id(query) not in in_holes]
         shared = render._replace(evidence=render.with_holes, with_holes=None)
-        return shared, learned, lesson.obstacles
+        return shared, learned
 
     async def _run_blocks(self, visit: Visit, render: PageRender) -> list[tuple[str, list[Query]]]:
         """As on a hit, which has none of the render's rows. Calls would count as a visit."""
@@ -165,6 +169,12 @@ async def _writes_since_stored(visit: Visit) -> dict[str, str]:
         if entry and entry.tables_read and entry.flags & LAGGING:
             return tracker.writes_since(entry.tables_read)
     return {}
+
+
+def _learnable_lines(lesson: Lesson) -> set[str]:
+    if not any(fact.kind == "hole" for fact in lesson.facts):  # the page can have none at all
+        return set()
+    return {each.location.replace(", line ", ":") for each in lesson.proposals}
 
 
 def _learning_for(visit: Visit) -> Learning:

@@ -71,7 +71,7 @@ def current_place(*, prefers_own: bool = True) -> Place | None:
             return None
         if f"{module}.".startswith(_ENDS):
             break
-        if name == "Node.render_annotated":
+        if name.endswith(".render_annotated"):
             node = frame.f_locals["self"]
             is_in_place |= isinstance(node, NoCacheNode)
             # What stands around a {% block %} is another template's layout.

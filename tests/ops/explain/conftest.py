@@ -27,3 +27,9 @@ def templates(settings, tmp_path):
     engine["OPTIONS"]["builtins"] = ["django_stampede.templatetags.stampede"]
     settings.TEMPLATES = [{**engine, "DIRS": [tmp_path]}]
     return write
+
+
+@pytest.fixture
+def no_learning(settings):
+    """What the report says of a read that no hole has been made of."""
+    settings.STAMPEDE_PAGES = {"LEARN_HOLES": False}

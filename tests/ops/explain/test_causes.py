@@ -101,6 +101,7 @@ def test_each_documented_reason_has_its_own_words():
     assert reasons - elsewhere <= {reason.detail for reason in REASONS.values()}
 
 
+@pytest.mark.usefixtures("no_learning")
 def test_each_use_in_a_template_is_named_and_a_hole_mends_it(site, templates):
     site.cached(page_view)
     templates(
@@ -123,6 +124,7 @@ def lazy_basket(get_response):
     return middleware
 
 
+@pytest.mark.usefixtures("no_learning")
 def test_each_use_of_a_lazy_attribute_counts_and_not_only_the_one_that_loads_it(site, templates):
     site.outer(lazy_basket)
     site.cached(page_view)
@@ -147,6 +149,7 @@ def test_a_write_and_an_object_on_the_request_are_named(site):
     assert found["request-attribute", "plan"] == [line_of(view, "request.plan")]
 
 
+@pytest.mark.usefixtures("no_learning")
 def test_session_keys_and_messages_leave_some_out(site, templates):
     site.cached(page_view)
     templates(
@@ -242,6 +245,7 @@ def test_an_async_view(site):
     }
 
 
+@pytest.mark.usefixtures("no_learning")
 def test_a_user_is_told_whether_the_page_is_for_her(site, templates):
     User.objects.create(username="ann")
     site.cached(page_view)

@@ -1,5 +1,6 @@
 """A page's holes, fragments, tags and tables."""
 
+import pytest
 from django.contrib.auth.models import Group, User
 from django.core.cache import cache, caches
 from django.http import HttpResponse
@@ -37,6 +38,7 @@ def test_holes_come_with_the_queries_of_a_hit(site, templates, settings):
     assert (holes["page.html:2"]["fragment_queries"], calls) == (1, [])
 
 
+@pytest.mark.usefixtures("no_learning")
 def test_warm_pages_and_fragments_hide_nothing(site, templates):
     site.cached(page_view)
     templates(

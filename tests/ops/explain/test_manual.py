@@ -17,7 +17,12 @@ GUIDE = ROOT / "docs/explaining.md"
 def test_the_example(site, templates, settings):
     examples, settings.ALLOWED_HOSTS = dict(blocks(GUIDE)), ["localhost"]
     templates(product=examples["htmldjango"])
-    site.cached(lambda r: render(r, "product.html", {"product": Book.objects.first()}), "product/")
+
+    def view(request):
+        context = {"product": Book.objects.first(), "offers": Book.objects.all()}
+        return render(request, "product.html", context)
+
+    site.cached(view, "product/")
     command, _, output = examples["console"].partition("\n")
     assert printed(command.split()[-1]).replace("library_book", "shop_product") == output
 

@@ -49,6 +49,7 @@ def mends(page):
 @pytest.mark.parametrize(
     ("source", "is_advised"), [("{% toolbar %}rest", False), ("{% panel %}{% endpanel %}", True)]
 )
+@pytest.mark.usefixtures("no_learning")
 def test_a_hole_is_advised_only_around_a_tag_that_ends(site, templates, source, is_advised):
     site.settings.TEMPLATES[0]["OPTIONS"]["builtins"].append(__name__)
     templates(page=source)

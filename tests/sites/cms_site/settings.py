@@ -2,6 +2,7 @@
 
 import os
 
+from tests.sites import recipe
 from tests.sites.common import *  # noqa: F403
 from tests.sites.common import MIDDLEWARE, TEMPLATES
 
@@ -37,5 +38,4 @@ TEMPLATES[0]["OPTIONS"]["context_processors"] += [
 if os.environ.get("SITE_IS_UNCACHED"):
     CACHES = {"default": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
 else:
-    INSTALLED_APPS += ["django_stampede"]
-    MIDDLEWARE += ["django_stampede.middleware.FlexibleCacheMiddleware"]
+    recipe.apply("django-cms.md", globals())
