@@ -20,7 +20,7 @@ from redis import Redis
 
 from django_stampede.backends.base import Backend
 from django_stampede.backends.plain_keys import note_count, note_read, note_write
-from django_stampede.backends.transactions import delete_again_on_commit
+from django_stampede.backends.transactions import delete_again_on_commit, may_be_in_transaction
 from django_stampede.core.capture import current_capture, note_hit
 from django_stampede.core.entry import INTEGER, Entry
 from django_stampede.core.handle import Handle
@@ -129,16 +129,21 @@ class Commands:
     async def set(
         self, key: object, value: object, timeout: Any, version: Version, when: Condition
     ) -> bool:
-        stored_as = await self.handle.key(key, version)
+        handle = self.handle
         ttl = self.ttl(timeout)
-        raw = await self.handle.executor.compute(partial(self.handle.runtime.codec.plain, value))
+        if handle.executor.blocks:  # the same as below, without the cost of the awaits
+            stored_as = handle.make_key(key, version, None)
+            raw = handle.runtime.codec.plain(value)
+        else:
+            stored_as = await handle.key(key, version)
+            raw = await handle.executor.compute(partial(handle.runtime.codec.plain, value))
         if when == "absent":
             is_written = await self._add(stored_as, raw, ttl)
         else:
             when = when if ttl else "always"
-            is_written = bool(await self.handle.store.write({stored_as: raw}, ttl, when))
+            is_written = bool(await handle.store.write({stored_as: raw}, ttl, when))
         if is_written:
-            note_write(self.handle.runtime, key, stored_as, raw if ttl else None)
+            note_write(handle.runtime, key, stored_as, raw if ttl else None)
         return is_written
 
     async def _add(self, key: str, raw: bytes, ttl: float) -> bool:
@@ -179,7 +184,8 @@ class Commands:
     async def _before_delete(self, names: Mapping[str, object]) -> None:
         for key, name in names.items():
             note_write(self.handle.runtime, name, key, None)
-        await delete_again_on_commit(self.handle, list(names), self.backend.ignores)
+        if may_be_in_transaction(self.handle):
+            await delete_again_on_commit(self.handle, list(names), self.backend.ignores)
 
     async def delete_pattern(
         self, pattern: str, version: Version, prefix: str | None, batch: int | None

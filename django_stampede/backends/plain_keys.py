@@ -10,11 +10,16 @@ from importlib import import_module
 
 from django.conf import settings
 
-from django_stampede.core.capture import current_capture, note_key_read, note_key_written
+from django_stampede.core.capture import (
+    current_capture,
+    note_key_read,
+    note_key_written,
+    open_captures,
+)
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.key_use import Content
-from django_stampede.core.keys_read import ABSENT
+from django_stampede.core.keys_read import ABSENT, CacheKey
 from django_stampede.hooks.stack import calling_line
 
 _DJANGOS_SESSIONS = "django.contrib.sessions."
@@ -45,8 +50,13 @@ def note_read(runtime: Runtime, name: object, key: str, found: Content | None) -
 
 def note_write(runtime: Runtime, name: object, key: str, raw: bytes | None) -> None:
     """`raw` is None for a removal. To read a key and then change it is to count in it."""
-    if current_capture() and note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
-        note_count(name)
+    for capture in open_captures.get():
+        if (
+            capture.keys and CacheKey(runtime.alias, key) in capture.keys
+        ):  # seldom true
+            if note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
+                note_count(name)
+            return
 
 
 def note_count(name: object) -> None:

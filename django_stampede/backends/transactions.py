@@ -4,10 +4,13 @@ Other connections cannot see its writes until it commits. So they may rebuild an
 rows after the caller has removed it, and they must not be given one that shows the new rows.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
 
 from django_stampede import conf
 from django_stampede.core.database import DatabaseUse
@@ -16,6 +19,32 @@ from django_stampede.hooks import private
 from django_stampede.runtime.executors import BLOCKING, drive
 from django_stampede.tracking.policy import TrackPolicy
 from django_stampede.tracking.transactions import pending_writes, writing
+
+
+class _ThreadState(threading.local):
+    connections: list[BaseDatabaseWrapper] | None = None
+
+
+_thread = _ThreadState()
+
+
+def may_be_in_transaction(handle: Handle) -> bool:
+    """A quick test. Asking Django each time would add a fifth to the cost of a delete."""
+    if not handle.executor.blocks:
+        # A task's transaction can be seen only from the thread that has its connection. Few tasks
+        # have one, so the others are spared that switch.
+        return bool(writing.get()) or private.has_sync_caller()
+    if _thread.connections is None:
+        _thread.connections = connections.all(initialized_only=True)
+    return bool(writing.get()) or any(each.in_atomic_block for each in _thread.connections)
+
+
+def _forget_connections(**kwargs: object) -> None:
+    """A transaction begins by connecting, so no new one goes unnoticed."""
+    _thread.connections = None
+
+
+connection_created.connect(_forget_connections)
 
 
 def on_commit(repeat: Callable[[], None]) -> bool:
@@ -42,10 +71,7 @@ async def delete_again_on_commit(
             if not is_ignored(error):
                 raise
 
-    # A task's transaction can be seen only from the thread that has its connection. Few tasks have
-    # one, so the others are spared that switch.
-    may_have_one = handle.executor.blocks or writing.get() or private.has_sync_caller()
-    if not (keys and may_have_one and await handle.executor.call(partial(on_commit, repeat))):
+    if not (keys and await handle.executor.call(partial(on_commit, repeat))):
         return
     try:
         handle.store.check(keys)

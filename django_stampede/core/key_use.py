@@ -28,6 +28,9 @@ class KeyUse:
         self._kept_bytes = 0
         self.has_too_many = False
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._seen
+
     @property
     def is_empty(self) -> bool:
         return not (self._seen or self.has_too_many)

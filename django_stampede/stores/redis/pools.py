@@ -68,8 +68,16 @@ class _PinnedPipeline(redis.client.Pipeline):
 
     def __init__(self, pinned: Redis) -> None:
         super().__init__(pinned.connection_pool, pinned.response_callbacks, False, None)
-        self.connection = pinned.connection
         private.send_in_one_piece(pinned.connection, ONE_PIECE)
+
+    @classmethod
+    def of(cls, pinned: Any) -> "_PinnedPipeline":
+        """Each pinned client keeps one, as making it is a noticeable part of a set()."""
+        pipeline: _PinnedPipeline | None = getattr(pinned, "stampede_pipeline", None)
+        if pipeline is None:
+            pipeline = pinned.stampede_pipeline = cls(pinned)
+        pipeline.connection = pinned.connection
+        return pipeline
 
     def reset(self) -> None:  # type: ignore[override]
         # Let go of the connection, or redis-py would return it to the pool.
@@ -118,7 +126,7 @@ class PinnedPool(Pool):
         """Send the command, then keep the connection for the next one, or close it if in doubt."""
         try:
             if type(command) is Pipeline:
-                reply = _executed(_PinnedPipeline(pinned), command)
+                reply = _executed(_PinnedPipeline.of(pinned), command)
             else:
                 reply = pinned.execute_command(*command)
         except BaseException as error:

@@ -148,7 +148,6 @@ class RedisValues(RedisLeases):
     async def write(
         self, values: Mapping[str, bytes], ttl: float | None, condition: store.Condition = "always"
     ) -> int:
-        script = scripts.WRITE_ONCE if condition == "absent" else scripts.WRITE
         # A plain set() or delete() is quicker as plain commands than as a script.
         if len(values) == 1 and ttl is not None and condition == "always":
             ((key, value),) = values.items()
@@ -160,6 +159,7 @@ class RedisValues(RedisLeases):
                 return await self._revoke_and_send(key, command)
             if len(value) > LARGE_VALUE:
                 return await self._revoke_then_send(key, command)
+        script = scripts.WRITE_ONCE if condition == "absent" else scripts.WRITE
         head = self._names.channel, to_ms(ttl), condition
         written = 0
 
@@ -210,7 +210,9 @@ class RedisValues(RedisLeases):
                 await self._run(scripts.WAKE, [key], [self._names.channel], node)
         if isinstance(written, Exception):
             node.failed(key, written)
-        return int(raise_first_error(replies)[1])
+        if isinstance(had_lease, Exception) or isinstance(written, Exception):
+            raise_first_error(replies)
+        return int(written)
 
     async def _revoke_then_send(self, key: str, command: RedisCommand) -> int:
         """Like `_revoke_and_send`, in two round trips, which works on any topology."""
