@@ -15,7 +15,7 @@ from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.counting import count_request
 from django_stampede.pages.filling import check_uncached
 from django_stampede.pages.flags import DECORATED, STATUS
-from django_stampede.pages.headers import CACHE_NAME, STATUS_HEADER, report_status
+from django_stampede.pages.headers import CACHE_NAME, STATUS_HEADER, report_status, status_in
 from django_stampede.pages.outcome import Outcome, bypass
 from django_stampede.pages.pausing import PAUSED, interrupt, pause, resume
 from django_stampede.pages.serve import serve
@@ -66,10 +66,11 @@ class FlexibleCacheMiddleware:
             return None
         site = site_settings()
         refusal = None
+        authenticators = authenticators_of(view)
         is_admin = request.resolver_match and "admin" in request.resolver_match.app_names
-        if is_admin or any(pattern.search(request.path) for pattern in site.exclude_paths):
+        if is_admin or (site.exclude_paths and _is_excluded(request.path)):
             refusal = "excluded"
-        elif has_unknown_authenticator(authenticators_of(view)):
+        elif authenticators and has_unknown_authenticator(authenticators):
             refusal = "authenticator"
         elif request.method in ("GET", "HEAD") and REPLAY not in vars(request):
             is_never_cached = unstored.is_never_cached(view)
@@ -96,18 +97,22 @@ class FlexibleCacheMiddleware:
             if steps is None:
                 raise
             return await interrupt(steps, error)
-        reported = response.get(STATUS_HEADER)
+        reported = status_in(response)
         steps = vars(request).pop(_STEPS, None)
         if steps is not None:
             response = await resume(steps, response)
             if reported and hasattr(request, DECORATED):  # by a decorator that could not be seen
                 response[STATUS_HEADER] = reported
-        elif CACHE_NAME not in (reported or ""):
+        elif CACHE_NAME not in reported:
             # A decorated view that raised left no response to report on.
             skipped: Outcome | None = vars(request).pop(_SKIPPED, None)
             if skipped:
                 check_uncached(response)
             unreported = skipped or bypass("status" if hasattr(request, DECORATED) else "no-view")
-            report_status(request, response, getattr(request, STATUS, unreported.cache_status()))
+            report_status(request, response, vars(request).get(STATUS) or unreported.cache_status())
             count_request(request, unreported)
         return response
+
+
+def _is_excluded(path: str) -> bool:
+    return any(pattern.search(path) for pattern in site_settings().exclude_paths)

@@ -51,9 +51,8 @@ def note_read(runtime: Runtime, name: object, key: str, found: Content | None) -
 def note_write(runtime: Runtime, name: object, key: str, raw: bytes | None) -> None:
     """`raw` is None for a removal. To read a key and then change it is to count in it."""
     for capture in open_captures.get():
-        if (
-            capture.keys and CacheKey(runtime.alias, key) in capture.keys
-        ):  # seldom true
+        was_read = capture.keys and CacheKey(runtime.alias, key) in capture.keys
+        if was_read:
             if note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
                 note_count(name)
             return

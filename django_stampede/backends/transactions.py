@@ -22,7 +22,7 @@ from django_stampede.tracking.transactions import pending_writes, writing
 
 
 class _ThreadState(threading.local):
-    connections: list[BaseDatabaseWrapper] | None = None
+    connections: Sequence[BaseDatabaseWrapper] | None = None
 
 
 _thread = _ThreadState()

@@ -162,8 +162,11 @@ def need_unmet_by(holes: Holes, locations: Sequence[str]) -> str:
 
 
 def open_collectors() -> list[HoleCollector]:
-    found = (capture.holes for capture in open_captures.get())
-    return [holes for holes in found if isinstance(holes, HoleCollector) and holes.is_open]
+    found = []
+    for capture in open_captures.get():
+        if isinstance(capture.holes, HoleCollector) and capture.holes.is_open:
+            found.append(capture.holes)
+    return found
 
 
 def _innermost_collector() -> HoleCollector | None:

@@ -31,7 +31,7 @@ from django_stampede.holes.scope import (
     render_in,
     root_of,
 )
-from django_stampede.holes.stored import CannotFill, Holes, NodeHole, Token
+from django_stampede.holes.stored import CannotFill, Holes, KnownText, NodeHole, Token
 from django_stampede.holes.tokens import token_for
 from django_stampede.hooks import private
 
@@ -57,10 +57,7 @@ class Filling:
         self._states: dict[int, Layer] = {0: context.render_context.dicts[-1]} if context else {}
         self._usual_locale: object = None  # a hole's, once it has proved to be the request's
         self.locations: list[str] = []  # of the tags
-        self._texts = [
-            (offset, self._tag(hole) if isinstance(hole, NodeHole) else self._token(hole))
-            for offset, hole in holes.places
-        ]
+        self._texts = [(offset, self._maker_of(hole)) for offset, hole in holes.places]
         self._functions = [calls.find(call.module, call.name) for call in holes.calls]
         for call in holes.calls:
             arguments.decode(["list", *call.arguments], self._rows.lazy)  # to load them together
@@ -132,6 +129,11 @@ class Filling:
                     del attributes[name]
                     if value is not _ABSENT:
                         attributes[name] = value
+
+    def _maker_of(self, hole: NodeHole | Token | KnownText) -> _MakeText:
+        if isinstance(hole, KnownText):
+            return lambda collector: hole.text
+        return self._tag(hole) if isinstance(hole, NodeHole) else self._token(hole)
 
     # Tags
 

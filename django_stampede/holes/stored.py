@@ -124,7 +124,13 @@ class OwnRender(NamedTuple):
     render_again: Callable[[], str] | None  # the page's template, with its holes in place
 
 
-HoleAt = tuple[int, NodeHole | Token]
+class KnownText(NamedTuple):
+    """What a tag is known to print for this visitor. It is never stored."""
+
+    text: str
+
+
+HoleAt = tuple[int, NodeHole | Token | KnownText]
 
 
 class Holes(NamedTuple):
@@ -152,7 +158,7 @@ class Holes(NamedTuple):
         name_lists: dict[tuple[str, ...], int] = {}  # the holes of a loop all have the same
         places: list[object] = []
         for offset, hole in self.places:
-            if isinstance(hole, str):
+            if not isinstance(hole, NodeHole):
                 places.append((offset, hole))
             else:
                 index: Any = name_lists.setdefault(hole.unstored, len(name_lists))

@@ -41,7 +41,9 @@ def quick_token(request: HttpRequest) -> str:
     Django asks the system for randomness once for each character of the mask, which makes a page's
     hit an eighth slower. This draws the whole mask at once. Secrets are made by Django alone.
     """
-    secret = request.META.get(private.CSRF_SECRET)
+    if private.CSRF_SECRET not in request.META:
+        csrf._add_new_csrf_cookie(request)  # type: ignore[attr-defined]
+    secret = request.META[private.CSRF_SECRET]
     if not (isinstance(secret, str) and _WELL_FORMED_SECRET.fullmatch(secret)):
         return csrf.get_token(request)
     request.META[private.CSRF_USED] = True

@@ -220,6 +220,15 @@ def unwrap_drf_request(request: Any) -> Any:
     return request if isinstance(request, HttpRequest) else getattr(request, "_request", request)
 
 
+def header_store(response: HttpResponseBase) -> dict[str, tuple[str, str]]:
+    """Its headers, each as a name and a value, by that name in lower case.
+
+    Django checks each header that it is given, and raises inside for each that a response lacks.
+    A hit goes past that, with headers that have been checked or are our own.
+    """
+    return response.headers._store
+
+
 def own_reason_phrase(response: HttpResponseBase) -> str | None:
     return response._reason_phrase  # type: ignore[attr-defined,no-any-return]
 

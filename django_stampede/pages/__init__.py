@@ -8,7 +8,8 @@ A request takes one line through this package. Start reading at `serve.py`.
    capture notes what it reads. The core's `rebuild` makes the others wait (`loaders.py`).
 4. **Judge** (`rules.py`): from what the render did to whom the page is for, if anyone.
 5. **Store** (`stored.py`): the page, or else a marker that tells later visitors not to queue.
-6. **Fill** (`filling.py`): run the page's holes for this visitor, and send it.
+6. **Fill** (`filling.py`): run the page's holes for this visitor, and send it. Guests are spared
+   the learned ones where possible (`guests.py`).
 
 Steps 3 to 5 run inside the core's `rebuild`, under the page's lease. It calls a loader, whose `run`
 renders and makes a `PendingResponse`, which judges. The loader's `drafts` then say what to store.

@@ -16,11 +16,13 @@ from django_stampede.holes.markers import refuse_kept_markers
 from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import CannotFill, Holes, splice
 from django_stampede.holes.tokens import Tokens
+from django_stampede.hooks import private
 from django_stampede.hooks.private import CSRF_SECRET, CSRF_USED
 from django_stampede.pages.headers import is_untrue_once_filled, make_private
 from django_stampede.runtime.executors import Executor
 from django_stampede.visitor import advice
 
+Texts = Sequence[tuple[int, str]]  # each hole's, with its offset
 # Hits can share the result, as each decodes the arguments anew.
 _parse_short = lru_cache(maxsize=256)(Holes.loads)
 _LONGEST_KEPT = 16384
@@ -93,17 +95,19 @@ def _text_of(response: Any, *, unzip: bool) -> str:
 
 async def fill(
     executor: Executor, request: HttpRequest, response: HttpResponseBase, filling: Filling
-) -> None:
+) -> Texts:
     """The one place where a page's holes run. Its build has ended, so their reads are not its."""
 
-    def run() -> None:
+    def run() -> Texts:
         holes = filling.holes
+        texts: Texts = ()
         # @csrf_protect reads and sets the cookie around the view, which the holes are outside of.
         csrf = CsrfViewMiddleware(lambda request: response) if holes.sets_csrf_cookie else None
         if csrf and CSRF_SECRET not in request.META:
             csrf.process_request(request)
         try:
-            _insert(response, filling.texts(), holes.charset)
+            texts = filling.texts()
+            _insert(response, texts, holes.charset)
         except CannotFill:
             # The view has run for this request, and must not run twice. Its template can.
             if not (holes.own and holes.own.render_again):
@@ -114,11 +118,9 @@ async def fill(
             csrf.process_response(request, response)
         if response.cookies:
             make_private(response)
+        return texts
 
-    if filling.may_block:
-        await executor.call(run)
-    else:
-        run()
+    return await executor.call(run) if filling.may_block else run()
 
 
 def check_uncached(response: object) -> None:
@@ -133,7 +135,7 @@ def leave_empty(request: HttpRequest, response: HttpResponseBase, holes: Holes) 
     _insert(response, [(offset, "") for offset, _ in holes.places], holes.charset)
 
 
-def _insert(response: Any, texts: Sequence[tuple[int, str]], charset: str) -> None:
+def _insert(response: Any, texts: Texts, charset: str) -> None:
     if not texts:
         return
     if not charset:
@@ -149,14 +151,14 @@ def _insert(response: Any, texts: Sequence[tuple[int, str]], charset: str) -> No
 
 def _set_body(response: Any, content: bytes) -> None:
     """Make the response one visitor's. A worker of 0.2 may have stored it with untrue headers."""
-    names = set(map(str.lower, response.headers))  # asking for one that it lacks is slow
-    if "content-encoding" in names and _is_zipped(response):
+    headers = private.header_store(response)
+    if "content-encoding" in headers and _is_zipped(response):
         content = compress_string(content, max_random_bytes=GZipMiddleware.max_random_bytes)
     response.content = content
-    for name in names:
+    for name in list(headers):
         if name == "expires" or is_untrue_once_filled(name):
-            del response.headers[name]
-    if "cache-control" in names:
+            del headers[name]
+    if "cache-control" in headers:
         make_private(response)
     else:
-        response.headers["Cache-Control"] = "private"
+        headers["cache-control"] = "Cache-Control", "private"

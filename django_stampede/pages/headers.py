@@ -108,11 +108,15 @@ def _seconds(text: str) -> float:
 def report_status(request: HttpRequest, response: HttpResponseBase, status: str) -> None:
     setattr(request, STATUS, status)
     text = f"{CACHE_NAME}; {status}"
-    earlier = response.headers.get(STATUS_HEADER)
+    earlier = status_in(response)
     if earlier:
         others = (item for item in earlier.split(", ") if not item.startswith(f"{CACHE_NAME};"))
         text = ", ".join((*others, text))
-    response.headers[STATUS_HEADER] = text
+    private.header_store(response)["cache-status"] = STATUS_HEADER, text
+
+
+def status_in(response: HttpResponseBase) -> str:
+    return private.header_store(response).get("cache-status", ("", ""))[1]
 
 
 def _finish(request: HttpRequest, response: HttpResponseBase | None) -> None:
@@ -120,7 +124,7 @@ def _finish(request: HttpRequest, response: HttpResponseBase | None) -> None:
     status = vars(request).get(STATUS)
     if not status or response is None:
         return
-    if STATUS_HEADER not in response.headers:  # fallback middleware has replaced the response
+    if not status_in(response):  # fallback middleware has replaced the response
         report_status(request, response, status)
     # CommonMiddleware gives a 304 the length 0, but only the page's is allowed (RFC 9110, 8.6).
     if response.status_code == 304 and response.headers.get("Content-Length") == "0":

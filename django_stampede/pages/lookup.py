@@ -17,8 +17,9 @@ from django_stampede.core.rebuild import rebuild
 from django_stampede.core.refresh import refresh, wants_refresh
 from django_stampede.exceptions import RebuildFailed, WaitTimeout
 from django_stampede.holes.filling import Filling
+from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import CannotFill
-from django_stampede.pages import admission, learning, unstored, variants
+from django_stampede.pages import admission, guests, learning, unstored, variants
 from django_stampede.pages.filling import filling_for
 from django_stampede.pages.headers import directive_against_stale, own_lifetime
 from django_stampede.pages.loaders import (
@@ -97,7 +98,7 @@ async def _found_page(
     if is_stale and _has_expired(visit, page, found.entry):
         return await _miss(visit, variant, found.entry)
     try:
-        filling = await _filling(visit, page) if page.holes else None
+        filling = await _filling(visit, variant, page, found.entry) if page.holes else None
     except CannotFill:  # a hole's template has changed
         return await _miss(visit, variant, found.entry)
     if visit.replay and (is_stale or visit.options.force):
@@ -165,7 +166,10 @@ def _was_watching(visit: Visit, page: Page) -> bool:
     return False
 
 
-async def _filling(visit: Visit, page: Page) -> Filling:
+async def _filling(visit: Visit, variant: VariantKey, page: Page, entry: Entry) -> Filling:
+    known = guests.holes_for(visit, variant.key, entry)
+    if known is not None:
+        return Filling(known, Scope(visit.request))
     return await visit.handle.executor.compute(partial(filling_for, visit.request, page.holes))
 
 
@@ -292,7 +296,7 @@ async def _after_waiting(
     if not _was_watching(visit, record):
         return variant
     try:
-        filling = await _filling(visit, record) if record.holes else None
+        filling = await _filling(visit, variant, record, entry) if record.holes else None
     except CannotFill:  # a worker with other templates made it
         return variant
     if how == "rechecked":

@@ -70,6 +70,7 @@ class PendingResponse:
         self._handed_over: HandedOver | None = None
         self._outer_reads: Reads | None = None
         self._watching = ExitStack()
+        self._judgements: dict[Additions, Judgement] = {}
 
         self.judgement = self._judge(Additions())
         if self._transit:
@@ -84,7 +85,10 @@ class PendingResponse:
 
     def _judge(self, added: Additions) -> Judgement:
         added = added._replace(vary=added.vary | self._experience.vary)
-        return rules.judge(self.render, self._visit.visitor, added, self._is_trial)
+        if added not in self._judgements:  # mostly the outer layers add nothing
+            visitor = self._visit.visitor
+            self._judgements[added] = rules.judge(self.render, visitor, added, self._is_trial)
+        return self._judgements[added]
 
     def _hold_back(self) -> None:
         page = self.judgement.record

@@ -13,8 +13,10 @@ from django_stampede.core.build import REFUSAL
 from django_stampede.core.lookup import serve_hit
 from django_stampede.core.uncached import NoPermit, run_under_cap
 from django_stampede.holes.facts import FactStore
+from django_stampede.holes.filling import Filling
 from django_stampede.holes.stored import CannotFill
-from django_stampede.pages import browsers, proxying
+from django_stampede.hooks import private
+from django_stampede.pages import browsers, guests, proxying
 from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.counting import count_request
 from django_stampede.pages.filling import check_uncached, fill, leave_empty
@@ -144,7 +146,7 @@ async def _page_response(visit: Visit, outcome: Outcome) -> HttpResponseBase:
     if outcome.filling and visit.replay:
         leave_empty(request, response, outcome.filling.holes)
     elif outcome.filling:
-        await fill(visit.handle.executor, request, response, outcome.filling)
+        await _fill(visit, outcome, outcome.filling, response)
     if outcome.hit:
         serve_hit(visit.handle, request.path, outcome.hit)
 
@@ -158,8 +160,18 @@ async def _page_response(visit: Visit, outcome: Outcome) -> HttpResponseBase:
     if page and outcome.entry and not outcome.pending:
         # Browsers take the age off max-age, and `browser_ttl` counts from now.
         time_stored = 0 if browser_ttl else int(outcome.entry.age or 0)
-        response["Age"] = own_age(page.headers) + time_stored
+        private.header_store(response)["age"] = "Age", str(own_age(page.headers) + time_stored)
     return response
+
+
+async def _fill(
+    visit: Visit, outcome: Outcome, filling: Filling, response: HttpResponseBase
+) -> None:
+    entry = outcome.hit.entry if outcome.hit else None
+    if entry and guests.is_worth_watching(visit, outcome.key, entry, filling.holes):
+        await guests.fill_and_watch(visit, outcome.key, entry, response, filling)
+    else:
+        await fill(visit.handle.executor, visit.request, response, filling)
 
 
 def _service_unavailable() -> HttpResponse:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from django.http import HttpResponse
 
+from django_stampede.hooks import private
 from django_stampede.visitor.audience import Audience
 
 # The length of the list in each format. Each later one adds fields at the end.
@@ -35,10 +36,11 @@ class Page(NamedTuple):
     widens_to: Literal["", "guests", "members"] = ""
 
     def response(self) -> HttpResponse:
-        headers: Any = self.headers
-        response = HttpResponse(self.body.encode("latin-1"), reason=self.phrase, headers=headers)
-        if len(response.headers) > len(headers):  # Django added one that the view removed
-            del response.headers["Content-Type"]
+        response = HttpResponse(self.body.encode("latin-1"), "", reason=self.phrase)
+        headers = private.header_store(response)
+        headers.clear()
+        for name, value in self.headers:
+            headers[name.lower()] = name, value
         if self.attributes:
             vars(response).update(self.attributes)
         return response

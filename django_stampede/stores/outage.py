@@ -315,10 +315,11 @@ class OutageAwareStore:
         return self._server.last_change  # hits ask, and `__getattr__` is slow
 
     async def together(self, main: Step[T], /, *others: Step[object]) -> T:
-        def outage_aware(step: Step[V]) -> Step[V]:
-            return lambda server: step(OutageAwareStore(server, self._outage))
+        aware = self._outage_aware
+        return await self._server.together(aware(main), *map(aware, others))
 
-        return await self._server.together(outage_aware(main), *map(outage_aware, others))
+    def _outage_aware(self, step: Step[V]) -> Step[V]:
+        return lambda server: step(OutageAwareStore(server, self._outage))
 
     # A hit takes one of these three. They return the server's own coroutine, which is quicker.
 

@@ -155,6 +155,14 @@ def test_the_sync_thread(under):
         ) == (True, False)
 
 
+def test_the_header_store():
+    response = HttpResponse(headers={"X-Given": "1"})
+    store = private.header_store(response)
+    store["x-set"] = "X-Set", "2"
+    assert (store["x-given"], response["x-set"]) == (("X-Given", "1"), "2")
+    assert ("X-Set", "2") in response.items()
+
+
 def test_csrf(rf):
     token = get_token(request := rf.get("/"))
     assert request.META[private.CSRF_USED]

@@ -10,12 +10,14 @@ import os
 import re
 import ssl
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
 import redis
 import redis.asyncio
 from django.conf import settings
+from django.core.signals import setting_changed
 from django_redis.pool import ConnectionFactory
 from redis import ConnectionPool, credentials
 from redis.connection import parse_url
@@ -67,8 +69,15 @@ def without_parameter(url: str, name: str) -> str:
 
 def closes_connections(options: Mapping[str, Any]) -> bool:
     """Whether django-redis is set to close its connections after each request."""
-    default = getattr(settings, "DJANGO_REDIS_CLOSE_CONNECTION", False)
-    return bool(options.get("CLOSE_CONNECTION", default))
+    return bool(options.get("CLOSE_CONNECTION", _closes_by_default()))
+
+
+@cache  # each request asks, and Django is slow to find that a setting is absent
+def _closes_by_default() -> object:
+    return getattr(settings, "DJANGO_REDIS_CLOSE_CONNECTION", False)
+
+
+setting_changed.connect(lambda **kwargs: _closes_by_default.cache_clear(), weak=False)
 
 
 def is_plain(client: Any, url: str) -> bool:

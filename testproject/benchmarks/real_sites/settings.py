@@ -1,7 +1,6 @@
 """A site's settings: with its documented recipe for us, and as its makers ship it for the peers."""
 
 import os
-import re
 from importlib import import_module
 from unittest import mock
 
@@ -10,7 +9,6 @@ from tests.sites import recipe
 
 _SITE, _CONTENDER = os.environ["BENCH_SITE"], os.environ["BENCH_CONTENDER"]
 _HOUR = 3600  # so that no page goes stale during a run
-_HOLE_TAGS = re.compile(r"{% (end)?nocache.*?%}|(?<={% load )stampede ")
 _OSCAR_URLS = """
 from django.apps import apps
 from django.urls import include, path
@@ -24,10 +22,7 @@ urlpatterns = [
 
 def _without_the_recipe(page, settings, package=None):
     """Writes only the files that the site cannot do without."""
-    if page == "oscar.md":
-        pieces = [("urls.py", _OSCAR_URLS)]
-    else:
-        pieces = [(n, _HOLE_TAGS.sub("", code)) for n, code in recipe.pieces(page) if ".html" in n]
+    pieces = [("urls.py", _OSCAR_URLS)] if page == "oscar.md" else []
     with mock.patch.object(recipe, "pieces", lambda page: pieces):
         _apply(page, settings, package)
 
@@ -40,9 +35,8 @@ globals().update({name: value for name, value in vars(_site).items() if name.isu
 _cache = _site.CACHES["default"]
 _cache["KEY_PREFIX"] = recipe.project().name
 if _is_ours:
-    assert "TRACK" in _cache["STAMPEDE"]
-    del _site.STAMPEDE_PAGES["BYPASS_IF"]  # the tests', not the recipe's
-    _site.STAMPEDE_PAGES["TTL"] = (_HOUR, 2 * _HOUR)
+    STAMPEDE_PAGES = {"TTL": (_HOUR, 2 * _HOUR)}
+    _cache["STAMPEDE"] = {}
 else:
     _cache.update(BACKEND="django_redis.cache.RedisCache", TIMEOUT=_HOUR)
 

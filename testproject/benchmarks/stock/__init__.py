@@ -5,20 +5,30 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 from testproject.benchmarks.measure import ROUNDS, Comparison, interleave
 from testproject.benchmarks.stock import worker
 from testproject.benchmarks.stock.worker import DJANGO, OURS, UNCACHED
 
 PATIENCE = 120
-# A title, each contender's path with the peer first, and the highest ratio allowed.
-# A path's `{}` is new for each request.
+
+
+class Work(NamedTuple):
+    title: str
+    paths: dict  # by contender, with the peer first. A `{}` is new for each request.
+    target: float | None  # the highest ratio allowed
+    as_member: bool = False
+
+
 WORK = (
-    ("Page hit, 10 KB", {DJANGO: "/page/0/", OURS: "/page/0/"}, 0.75),
-    ("The same with a CSRF token, to a page with none", {DJANGO: "/page/0/", OURS: "/form/"}, 1),
-    ("Page miss", {DJANGO: "/page/{}/", OURS: "/page/{}/"}, 1.4),
-    ("A view that is never stored", {UNCACHED: "/never/{}/", OURS: "/never/{}/"}, 1.1),
-    ("A page with 500 small holes", {UNCACHED: "/holes/", OURS: "/holes/"}, 1),
+    Work("Page hit, 10 KB", {DJANGO: "/page/0/", OURS: "/page/0/"}, 0.75),
+    Work("With a CSRF token, to a page with none", {DJANGO: "/page/0/", OURS: "/form/"}, 1),
+    Work("With a token and a learned hole", {DJANGO: "/page/0/", OURS: "/greeting/"}, None),
+    Work("Page miss, one query and 20 rows", {DJANGO: "/list/{}/", OURS: "/list/{}/"}, 1.4),
+    Work("Page miss, a view that does nothing", {DJANGO: "/page/{}/", OURS: "/page/{}/"}, None),
+    Work("A view that is never stored", {UNCACHED: "/never/{}/", OURS: "/never/{}/"}, 1.1),
+    Work("A member's page with 500 small holes", {UNCACHED: "/holes/", OURS: "/holes/"}, 1, True),
 )
 
 
@@ -34,9 +44,16 @@ def run(server):
         def call(name, function, *args):
             return pools[name].submit(function, *args).result(PATIENCE)
 
-        for title, paths, target in WORK:
-            turns = {name: partial(call, name, worker.take_turn, paths[name]) for name in paths}
-            yield Comparison(title, "µs", interleave(turns, ROUNDS), {OURS: target})
+        def turn(name, path, as_member):
+            if name != UNCACHED:
+                call(name, worker.learn, path)
+            expects_hits = name != UNCACHED and "{}" not in path
+            return partial(call, name, worker.take_turn, path, expects_hits, as_member)
+
+        for title, paths, target, as_member in WORK:
+            turns = {name: turn(name, path, as_member) for name, path in paths.items()}
+            targets = {OURS: target} if target else {}
+            yield Comparison(title, "µs", interleave(turns, ROUNDS), targets)
 
         # Two processes again, so that the rounds can take turns between a small site and a large.
         context = multiprocessing.get_context("spawn")
@@ -47,7 +64,7 @@ def run(server):
             call(name, worker.grow, size)
         turns = {
             f"{size:,} pages, {size // 10} tables and templates with a hole": partial(
-                call, name, worker.take_turn, "/grown/0/"
+                call, name, worker.take_turn, "/grown/0/", True, True
             )
             for name, size in sizes.items()
         }
