@@ -19,7 +19,13 @@ from django_redis.exceptions import ConnectionInterrupted
 from redis import Redis
 
 from django_stampede.backends.base import Backend
-from django_stampede.backends.plain_keys import note_count, note_read, note_write
+from django_stampede.backends.plain_keys import (
+    as_written_back,
+    entry_read,
+    note_count,
+    note_read,
+    note_write,
+)
 from django_stampede.backends.transactions import delete_again_on_commit, may_be_in_transaction
 from django_stampede.core.capture import current_capture, note_hit
 from django_stampede.core.entry import INTEGER, Entry
@@ -137,6 +143,10 @@ class Commands:
         else:
             stored_as = await handle.key(key, version)
             raw = await handle.executor.compute(partial(handle.runtime.codec.plain, value))
+        read = entry_read(handle.runtime, stored_as)
+        if read:
+            compare = partial(as_written_back, handle.runtime, read, value, raw)
+            raw = await handle.executor.compute(compare)
         if when == "absent":
             is_written = await self._add(stored_as, raw, ttl)
         else:
@@ -160,10 +170,16 @@ class Commands:
         )
 
     async def set_many(self, data: Mapping[Any, Any], timeout: Any, version: Version) -> None:
-        encode = self.handle.runtime.codec.plain
+        runtime = self.handle.runtime
+
+        def encode(key: str, value: object) -> bytes:
+            raw = runtime.codec.plain(value)
+            read = entry_read(runtime, key)
+            return as_written_back(runtime, read, value, raw) if read else raw
+
         names = await self.handle.keys(data, version)
         values = await self.handle.executor.compute(
-            lambda: {key: encode(data[name]) for key, name in names.items()}
+            lambda: {key: encode(key, data[name]) for key, name in names.items()}
         )
         ttl = self.ttl(timeout)
         await self.handle.store.write(values, ttl)

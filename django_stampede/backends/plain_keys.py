@@ -5,6 +5,7 @@ key has an effect, as if it wrote to the database, and a hit would not have it.
 """
 
 import re
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 
@@ -21,6 +22,7 @@ from django_stampede.core.handle import Runtime
 from django_stampede.core.key_use import Content
 from django_stampede.core.keys_read import ABSENT, CacheKey
 from django_stampede.hooks.stack import calling_line
+from django_stampede.runtime.pickling import is_pickled_alike
 
 _DJANGOS_SESSIONS = "django.contrib.sessions."
 
@@ -46,6 +48,27 @@ def note_read(runtime: Runtime, name: object, key: str, found: Content | None) -
     if found is None or (isinstance(found, Entry) and found.invalid):
         found = ABSENT
     note_key_read(runtime, key, found)
+
+
+def entry_read(runtime: Runtime, key: str) -> Entry | None:
+    """What the request or a build has read from this key, if it is a plain value."""
+    for capture in open_captures.get():
+        entry = capture.keys and capture.keys.entry_read(CacheKey(runtime.alias, key))
+        if entry and entry.payload == entry.raw:
+            return entry
+    return None
+
+
+def as_written_back(runtime: Runtime, read: Entry, value: object, raw: bytes) -> bytes:
+    """The bytes that were read if `value` is the same as theirs, and otherwise `raw`.
+
+    Wagtail writes back each rendition that it reads. Pickle may give that other bytes, which would
+    count as an effect, and end every page with the same picture.
+    """
+    with suppress(Exception):  # a value that cannot be compared is another
+        if raw != read.raw and is_pickled_alike(runtime.codec.value(read), value):
+            return read.raw
+    return raw
 
 
 def note_write(runtime: Runtime, name: object, key: str, raw: bytes | None) -> None:

@@ -31,6 +31,10 @@ class KeyUse:
     def __contains__(self, key: object) -> bool:
         return key in self._seen
 
+    def entry_read(self, key: CacheKey) -> Entry | None:
+        seen = self._seen.get(key)
+        return seen if isinstance(seen, Entry) else None
+
     @property
     def is_empty(self) -> bool:
         return not (self._seen or self.has_too_many)

@@ -52,6 +52,28 @@ def pickle_result(value: object, protocol: int, request: object = None) -> Pickl
     return Pickled(value, file.getvalue(), pickler.is_changed)
 
 
+def is_pickled_alike(first: object, second: object) -> bool:
+    """Whether their pickles differ at most in which of their equal strings are one object."""
+    return _ComparingPickler.dumps(first) == _ComparingPickler.dumps(second)
+
+
+class _ComparingPickler(pickle.Pickler):
+    """It takes all equal strings for one object. Its pickles are only for comparing."""
+
+    @classmethod
+    def dumps(cls, value: object) -> bytes:
+        file = io.BytesIO()
+        cls(file).dump(value)
+        return file.getvalue()
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._strings: dict[str, str] = {}
+
+    def persistent_id(self, value: object) -> str | None:
+        return self._strings.setdefault(value, value) if type(value) is str else None
+
+
 class _Rule(NamedTuple):
     change_state: Callable[[Any, State], State]
     spares_the_result: bool = False  # it applies only to parts of a value

@@ -219,6 +219,21 @@ def test_to_fill_a_key_or_write_it_back_is_no_change(site, cache):
     assert (shown(site), shown(site, "/other/"), shown(site), view.runs) == ("page",) * 3 + (1,)
 
 
+@pytest.mark.parametrize("write", [default.set, lambda key, value: default.set_many({key: value})])
+def test_nor_is_to_write_back_a_value_that_pickles_in_another_way(site, cache, write):
+    def as_wagtail_does():
+        rendition = default.get("rendition")
+        rendition["image"] = {"title": "Beans".lower().title()}  # equal, but another string
+        write("rendition", rendition)
+        return rendition["title"]
+
+    cache.set("rendition", {"title": (title := "Beans"), "image": {"title": title}})
+    other = page(site, lambda: default.get("rendition")["title"], at="other/")
+    view = page(site, as_wagtail_does)
+    assert [shown(site, url) for url in ("/other/", "/page/") * 2] == ["Beans"] * 4
+    assert (view.runs, other.runs) == (1, 1)
+
+
 @pytest.mark.parametrize(
     "count",
     [
