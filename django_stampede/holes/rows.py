@@ -20,6 +20,7 @@ from django_stampede.holes import arguments, giving_up
 from django_stampede.holes.giving_up import Placeholder
 from django_stampede.holes.stored import CannotFill, Holes, StoredRow
 from django_stampede.hooks import rows as instances
+from django_stampede.tracking.api import note_read
 
 _model_named = lru_cache(maxsize=1024)(apps.get_model)
 
@@ -102,6 +103,8 @@ class HoleRows:
 
     def loaded(self, which: int | StoredRow) -> Model:
         instance = self._load(which)
+        # It may have been loaded with another, before the fragment that now shows it began.
+        note_read(type(instance), instance._state.db)
         if self.on_load:
             self.on_load(instance)
         return instance

@@ -128,8 +128,9 @@ def context_for(scope: Scope, around: Surroundings) -> Context:
 
 def render_with(context: Context, around: Surroundings, nodelist: NodeList) -> str:
     # A fragment inside may show these rows with no query of its own, so tracking is told of them.
+    # One that is still lazy tells when it is used.
     for value in around.arguments.values():
-        if _is_row(value):
+        if _is_row(value) and not private.is_unevaluated(value):
             note_read(value.__class__, value._state.db)
 
     if around.blocks.versions is None and around.blocks.current is None:

@@ -34,10 +34,10 @@ def helpers(request):
     }
 
 
-def page_with_hole(site, for_guests):
+def page_with_hole(site, for_guests, context=()):
     """Gives a guest, after another has had a hit."""
     source = f"{{% if user.is_staff %}}{{% else %}}{{{{ count }}}}{for_guests}{{% endif %}}"
-    serve(site, source)
+    serve(site, source, lambda: dict(context))
     options = site.settings.TEMPLATES[0]["OPTIONS"]
     options["context_processors"] = [*options["context_processors"], f"{__name__}.helpers"]
     site.settings.TEMPLATES = list(site.settings.TEMPLATES)
@@ -54,6 +54,13 @@ def test_later_guests_run_no_hole_and_members_do(each_site):
     assert (response.text, is_hit(response), runs) == ("Hello, AnonymousUser", True, [])
     assert (response["Vary"].count("Cookie"), response["Cache-Control"]) == (1, "private")
     assert Person(site, "bob").hits(1) == [True] and len(runs) == 1
+
+
+@pytest.mark.parametrize(("field", "is_run"), [("pk", False), ("name", True)])
+def test_a_row_counts_only_if_it_is_loaded(site, field, is_run):
+    row = Group.objects.create(name="row")
+    guest = page_with_hole(site, f"{{{{ row.{field} }}}}", {"row": row})
+    assert (guest.get().text, len(runs)) == (str(getattr(row, field)), is_run)
 
 
 def test_a_token_beside_the_hole_is_still_each_guests_own(site):
