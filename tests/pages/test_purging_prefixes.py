@@ -11,6 +11,7 @@ from django_stampede import ainvalidate_url, cache_flexible, invalidate_url
 from django_stampede.testing import assert_cache_status, capture_refreshes
 from tests.support import site as site_module
 from tests.support.callers import spawn
+from tests.support.params import EVERY_TOPOLOGY
 from tests.support.site import Site, View, is_hit
 
 LONG = "/" + "long-" * 60
@@ -37,7 +38,7 @@ def serve_everything(site, held=False):
     return view
 
 
-@pytest.mark.parametrize("name", ["standalone", "locmem"])
+@pytest.mark.parametrize("name", ["locmem", *EVERY_TOPOLOGY])
 @pytest.mark.parametrize(
     ("pattern", "gone"),
     [

@@ -68,15 +68,18 @@ def test_the_readme_from_start_to_end(origin, tmp_path, start_server):
             assert wait_until_listening(server, port)
             visit(0, "fwd=uri-miss; stored")
             visit(0, "hit")
-            run("manage.py", "createsuperuser", "--noinput", "--username=ann", "--email=a@b.test")
+            run("manage.py", "createsuperuser", "--noinput", "--username=admin", "--email=a@b.test")
             visit(1, "fwd=uri-miss; stored")
             run(*commands.pop("purge_cache"))
             assert "Warmed 1, skipped 0, failed 0" in run(*commands.pop("warm_cache"))
             visit(1, "hit")
-            for arguments in commands.values():
-                run(*arguments)
+            assert "learned" in run(*commands.pop("explain_cache"))
+            verified = run(*commands.pop("verify_cache"))
+            assert re.search(r"admin +1 +1 ", verified) and "No page differs" in verified
+            assert commands == {}
         finally:
             server.kill()
+    run("-c", "from django_stampede import proxies; open(proxies.__path__[0] + '/varnish.vcl')")
     assert "Ran 1 test" in run("manage.py", "test")
     count = "from club.views import count_members; print('Counted', count_members())"
     assert "Counted 1" in run("manage.py", "shell", "--command", count)
