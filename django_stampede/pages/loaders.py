@@ -17,13 +17,7 @@ from django_stampede.pages.keys import has_token
 from django_stampede.pages.outcome import Outcome, bypass, rendered
 from django_stampede.pages.pending import PendingResponse
 from django_stampede.pages.render import render_page
-from django_stampede.pages.replay import (
-    Replayed,
-    environ_like,
-    on_own_thread,
-    send_replay,
-    with_thread_locals_put_back,
-)
+from django_stampede.pages.replay import Replayed, apart_from_visitor, environ_like, send_replay
 from django_stampede.pages.rules import Judgement
 from django_stampede.pages.stored import (
     NEED_REPLAY,
@@ -35,7 +29,6 @@ from django_stampede.pages.stored import (
 )
 from django_stampede.pages.variants import VariantKey, variant_of
 from django_stampede.pages.visit import Learning, Replay, ReplayTarget, Visit
-from django_stampede.runtime import scheduler
 from django_stampede.runtime.executors import Executor, LeftRunning
 from django_stampede.runtime.primitives import BoundedDict
 
@@ -199,10 +192,8 @@ class ReplayLoader(_PageLoader):
         target = self._target._replace(capture=innermost_build(), builds=builds, learning=how)
         send: Callable[[], Replayed[int]]
         send = partial(send_replay, self._environ, Replay(target), attrgetter("status_code"))
-        if self._limit and scheduler.interceptors:  # in a test, whose database is this thread's
-            send = partial(with_thread_locals_put_back, send)
-        elif self._limit:
-            send = partial(on_own_thread, send, self._limit)
+        if self._limit:
+            send = partial(apart_from_visitor, send, self._limit)
         status, outcome, _error = await executor.call(send)
         builds.clear()  # or the replay's request would keep them, and their pages, alive
 

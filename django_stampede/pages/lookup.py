@@ -33,6 +33,7 @@ from django_stampede.pages.loaders import (
 )
 from django_stampede.pages.outcome import Outcome, bypass, rendered
 from django_stampede.pages.pending import PendingResponse, wait_until_left
+from django_stampede.pages.replay import is_in_test_case
 from django_stampede.pages.stored import (
     NEED_REPLAY,
     NEEDS_ANONYMOUS_RENDER,
@@ -45,6 +46,7 @@ from django_stampede.pages.stored import (
 )
 from django_stampede.pages.variants import VariantKey
 from django_stampede.pages.visit import Visit
+from django_stampede.runtime import scheduler
 from django_stampede.visitor import advice
 from django_stampede.visitor.audience import ATTRIBUTE
 from django_stampede.visitor.identity import has_session, has_session_key
@@ -264,8 +266,9 @@ async def _own_render(
     needs_replay = record in NEED_REPLAY and not visit.replay
     if answer.entry and needs_replay and _can_replay(visit, variant):
         variant = _as_rendered(variant, pending)
-        is_awaited = visit.options.inline
-        loader = ReplayLoader(visit, variant, record, is_awaited=is_awaited)
+        if not scheduler.interceptors and await visit.handle.executor.call(is_in_test_case):
+            visit = visit._replace(options=visit.options._replace(inline=True))
+        loader = ReplayLoader(visit, variant, record, is_awaited=visit.options.inline)
         await refresh(visit.handle, loader, {variant.key: answer.entry})
     return outcome
 

@@ -31,6 +31,7 @@ from django_stampede.pages.flags import OUTCOME
 from django_stampede.pages.keys import public_path
 from django_stampede.pages.outcome import Outcome
 from django_stampede.pages.visit import Replay
+from django_stampede.runtime import scheduler
 from django_stampede.runtime.primitives import start_thread
 from django_stampede.visitor.audience import ATTRIBUTE
 from django_stampede.visitor.inputs import PARAMETER, PLAIN_SCOPE_KEYS
@@ -188,8 +189,20 @@ def send_replay(
     return contextvars.Context().run(send)
 
 
+def is_in_test_case() -> bool:
+    """A TestCase never commits, so no other thread can see its rows."""
+    blocks = (each.atomic_blocks for each in connections.all(initialized_only=True))
+    return any(each and private.is_test_case_block(each[0]) for each in blocks)
+
+
+def apart_from_visitor(work: Callable[[], T], limit: float) -> T:
+    """For a replay that a visitor waits for: it must not undo their thread-locals."""
+    if scheduler.interceptors or is_in_test_case():
+        return _with_thread_locals_put_back(work)
+    return on_own_thread(work, limit)
+
+
 def on_own_thread(work: Callable[[], T], limit: float) -> T:
-    """For a replay that a visitor waits for: it must not see or undo their thread-locals."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -204,8 +217,7 @@ def on_own_thread(work: Callable[[], T], limit: float) -> T:
     return result.result(limit)
 
 
-def with_thread_locals_put_back(work: Callable[[], T]) -> T:
-    """The same, where it cannot have a thread of its own."""
+def _with_thread_locals_put_back(work: Callable[[], T]) -> T:
     before = [(attributes, attributes.copy()) for _, attributes in thread_dicts()]
     try:
         return work()

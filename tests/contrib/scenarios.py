@@ -1,4 +1,4 @@
-"""Run by test_page.py, in a process that has the admin installed."""
+"""Run by test_admin.py, in a process that has the admin installed."""
 
 import io
 import re
@@ -46,6 +46,12 @@ class PageTests(EmptyCacheMixin, TestCase):
             posted = self.client.post(PAGE, {"keys": "key"}).status_code
             assert (is_listed, page.status_code, *shows, posted) == outcome
             assert cache.has_key("key") == (posted == 403)
+
+    def test_it_lists_each_views_learned_holes(self):
+        self.log_in("view_cache")
+        assert "Learned holes" not in self.client.get(PAGE).text
+        self.client.get("/greeting/")
+        assert "greeting greeting.html, line 1" in text_of(self.client.get(PAGE))
 
     def test_it_needs_staff_and_a_csrf_token(self):
         cache.set("key", 1)

@@ -1,9 +1,10 @@
 """A site with Django's admin, statistics and a strict Content-Security-Policy."""
 
 import os
+from pathlib import Path
 
 from tests.settings import *  # noqa: F403
-from tests.settings import INSTALLED_APPS, MIDDLEWARE
+from tests.settings import INSTALLED_APPS, MIDDLEWARE, TEMPLATES
 
 ROOT_URLCONF = "tests.contrib.urls"
 INSTALLED_APPS = ["django.contrib.admin", "django.contrib.staticfiles", *INSTALLED_APPS]
@@ -13,6 +14,7 @@ MIDDLEWARE = [
     *MIDDLEWARE,
     "django_stampede.middleware.FlexibleCacheMiddleware",
 ]
+TEMPLATES = [{**TEMPLATES[0], "DIRS": [Path(__file__).parent / "templates"]}]
 DATABASES = {
     "default": {"ENGINE": "django.db.backends.sqlite3", "NAME": os.environ["ADMIN_DATABASE"]}
 }

@@ -3,7 +3,7 @@ from django.apps import apps
 
 
 def test_the_scenarios(manage):
-    assert "Ran 13 tests" in manage("test", "tests.contrib.scenarios")
+    assert "Ran 14 tests" in manage("test", "tests.contrib.scenarios")
 
 
 def test_a_site_without_the_admin_gains_no_model():

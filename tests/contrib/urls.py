@@ -5,6 +5,7 @@ from django.contrib import admin
 from django.contrib.auth.models import Group
 from django.contrib.staticfiles.views import serve
 from django.http import HttpResponse
+from django.shortcuts import render
 from django.urls import path
 
 from django_stampede.contrib.admin import register
@@ -38,6 +39,7 @@ urlpatterns = [
     path("operations/", operations.urls),
     path("groups/", groups, name="groups"),
     path("groups/<int:page>/", groups, name="a_view_with_a_name_too_long_for_a_phone"),
+    path("greeting/", lambda request: render(request, "greeting.html"), name="greeting"),
     path("private/", private, name="<script>alert(1)</script>"),
     path("favicon.ico", lambda request: HttpResponse(status=204)),
     path("static/<path:path>", serve, {"insecure": True}),

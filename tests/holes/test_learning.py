@@ -55,6 +55,17 @@ def test_a_page_gets_holes_only_once_somebody_needs_them(site, ann, guest):
     assert is_hit(guest.get()) and (len(requests), replays_in(requests)) == (2, 1)
 
 
+@pytest.mark.parametrize("guests_first", [0, 1])
+def test_a_replay_sees_the_rows_of_a_sites_own_test_case(each_site, guests_first):
+    Group.objects.create(name="uncommitted")
+    serve(each_site, "{{ name }} {{ user }}", lambda: {"name": Group.objects.get().name})
+    for _ in range(guests_first):
+        each_site.get()
+    ann = each_site.visitor("ann")
+    first, second = ann.get(), ann.get()
+    assert (first.text, second.text, is_hit(second)) == ("uncommitted ann",) * 2 + (True,)
+
+
 def test_it_can_be_turned_off(site, ann):
     requests = serve(site, GREETING)
     site.settings.STAMPEDE_PAGES = {**site.settings.STAMPEDE_PAGES, "LEARN_HOLES": False}
