@@ -21,7 +21,7 @@ def whoami(context):
 @register.simple_tag(takes_context=True)
 def for_members(context, name):
     """It looks a variable up only for some visitors, and its source does not name that."""
-    return context.get(name, "") if context.request.user.is_authenticated else ""
+    return str(context.get(name, "")) if context.request.user.is_authenticated else ""
 
 
 @register.simple_tag(takes_context=True)

@@ -7,7 +7,7 @@ register = Library()
 
 @register.simple_tag(takes_context=True)
 def look_up(context, name):
-    return context.get(name, "")
+    return str(context.get(name, ""))
 
 
 @register.simple_tag(takes_context=True)
