@@ -7,19 +7,21 @@ for the next render say why.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import tzinfo
 from functools import partial
 from typing import Any
 
 from django.db.models import Model
 from django.template import Engine, Node
 from django.template.base import NodeList
+from django.utils import timezone, translation
 
 from django_stampede.holes import arguments, changes, giving_up, locating
 from django_stampede.holes.facts import Fact
 from django_stampede.holes.giving_up import Attempt, Placeholder
 from django_stampede.holes.rows import HoleRows
 from django_stampede.holes.scope import Layer, Scope, Surroundings, context_for, render_with
-from django_stampede.holes.stored import LearnedHole, LearnedPage
+from django_stampede.holes.stored import CannotFill, LearnedHole, LearnedPage
 from django_stampede.hooks import instances, private
 
 ABSENT: Any = object()
@@ -71,11 +73,12 @@ class LearnedFilling:
             name: arguments.decode(value, self._rows.lazy)
             for name, value in page.request_values.items()
         }
-        before = {name: attributes.get(name, ABSENT) for name in restored}
+        locale = _active_locale()
         attributes.update(restored)
         undo = page.request_memos and instances.note_missing(self._scope.request, self._missing)
         try:
             self._read = [attributes.get(name) for name in page.attributes_read]
+            contents = [changes.Contents(each) for each in self._read if changes.has_identity(each)]
             processed = self._run_processors(locating.engine_named(page.engine))
             states = {name: changes.state_of(processed.get(name)) for name in page.shared_objects}
             yield
@@ -85,11 +88,12 @@ class LearnedFilling:
             for row, values, blamed in self._loaded.values():
                 if changes.has_changed(row, values):
                     self._give_up(blamed)
-        except BaseException:
-            for name, value in before.items():  # the view is about to run
-                attributes.pop(name, None)
-                if value is not ABSENT:
-                    attributes[name] = value
+            if _active_locale() != locale or any(each.has_changed() for each in contents):
+                self._give_up(Fact("never", page.name, page.name))
+        except BaseException as error:
+            _activate_locale(locale)  # the view is about to run
+            if isinstance(error, Exception) and self._attempt.signal is None:
+                giving_up.give_up(CannotFill(f"a hole raised {error!r}"))  # the view may catch it
             raise
         finally:
             if undo:
@@ -200,6 +204,18 @@ class LearnedFilling:
         "request": _from_request,
         "hole": _from_hole,
     }
+
+
+def _active_locale() -> tuple[str | None, tzinfo]:
+    return translation.get_language(), timezone.get_current_timezone()
+
+
+def _activate_locale(locale: tuple[str | None, tzinfo]) -> None:
+    language, zone = locale
+    if language and language != translation.get_language():
+        translation.activate(language)
+    if zone != timezone.get_current_timezone():
+        timezone.activate(zone)
 
 
 def _has_same_values(layer: Layer, copy: Layer) -> bool:
