@@ -20,6 +20,7 @@ from django.utils.functional import LazyObject, Promise
 
 from django_stampede.holes.giving_up import Placeholder
 from django_stampede.holes.outline import location_of
+from django_stampede.hooks.instances import plain_state
 from django_stampede.hooks.objects import unwatched
 
 _DEPTH = 4
@@ -80,11 +81,47 @@ def has_changed(row: Model, before: Mapping[str, object]) -> bool:
         if earlier is value or name.startswith("_"):
             continue
         if earlier is _ABSENT:
-            if not hasattr(type(getattr_static(type(row), name, None)), "__get__"):
+            if not _is_property(type(row), name):
                 return True
         elif earlier != value:  # reading a file field wraps its name in an equal object
             return True
     return False
+
+
+def is_container_or_row(value: object) -> bool:
+    return issubclass(type(value), (list, dict, set, Model))
+
+
+class Contents:
+    """What a container or a row holds, or which attributes a plain object has."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self._before: Any
+        if issubclass(type(value), Model):
+            self._before = vars(value).copy()
+        elif is_container_or_row(value):
+            self._before = state_of(value)
+        else:
+            self._before = _names_in(value)
+
+    def has_changed(self) -> bool:
+        value = self._value
+        if issubclass(type(value), Model):
+            return has_changed(value, self._before)
+        now = state_of(value) if is_container_or_row(value) else _names_in(value)
+        return bool(now != self._before)
+
+
+def _names_in(value: object) -> set[str]:
+    """Apart from those of cached properties."""
+    names = (plain_state(value) or ()) if can_change(value) else ()
+    return {name for name in names if not _is_property(type(value), name)}
+
+
+def _is_property(kind: type, name: str) -> bool:
+    member = getattr_static(kind, name, None)
+    return hasattr(type(member), "__get__") and type(member) is not FunctionType
 
 
 def holds_shared_state(layers: Iterable[Mapping[Any, object]]) -> bool:

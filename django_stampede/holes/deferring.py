@@ -9,6 +9,7 @@ from django.template.base import FilterExpression
 from django.template.library import InclusionNode
 from django.template.loader_tags import BLOCK_CONTEXT_KEY, BlockNode
 from django.utils.functional import Promise
+from django.utils.safestring import SafeData
 
 from django_stampede.holes import arguments, changes, locating, outline
 from django_stampede.holes.collector import HoleCollector
@@ -122,7 +123,7 @@ def describe(
         elif collector is None and personal.is_personal(context.dicts, name):
             continue  # a hit has it from a processor or an earlier hole
         elif name in needs or (collector and _is_saved_row(value)):
-            stored[name] = _encode(name, value, collector)
+            stored[name] = _encode(candidate, name, collector)
         else:
             unstored.append(name)
 
@@ -142,12 +143,24 @@ def _is_saved_row(value: Any) -> bool:
     return issubclass(type(value), Model) and value.pk is not None and not value._state.adding
 
 
-def _encode(name: str, value: Any, collector: HoleCollector | None) -> StoredArgument:
+def _encode(candidate: Candidate, name: str, collector: HoleCollector | None) -> StoredArgument:
+    value = candidate.variables[name]
     try:
         if issubclass(type(value), Promise):
+            node, template = candidate.node, candidate.template
+            found = candidate.numbering.outline(node, template.engine, with_children=True)
+            if found.has_language_tag:
+                raise CannotFill(f"it may translate {name!r} into another language")
             if collector is None:  # in a visitor's render, nothing is evaluated for our sake
                 return None
-            value = value + ""  # this raises unless it stands for text
+            value = _text_of(value)
         return arguments.encode(value, collector.rows.add if collector else id)
     except (TypeError, RecursionError):
         raise CannotFill(f"it needs {name!r}, which is neither plain data nor a row") from None
+
+
+def _text_of(lazy: Any) -> str:
+    """It raises `TypeError` unless the lazy value stands for plain text."""
+    if isinstance(str(lazy), SafeData):  # only some filters would take it for safe
+        raise TypeError
+    return lazy + ""  # type: ignore[no-any-return]

@@ -10,21 +10,20 @@ page may be stored is for the watch to say, as with any other render.
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any, NamedTuple, NoReturn, Self
 
-from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.template import Context, Node, Template
 from django.utils.functional import SimpleLazyObject
 
 from django_stampede.core.capture import Capture, open_captures
-from django_stampede.holes import arguments, changes, deferring, locating, outline
-from django_stampede.holes.collector import HoleCollector, is_on_any_request, renders_response
+from django_stampede.holes import changes, deferring, locating, outline
+from django_stampede.holes.collector import HoleCollector, renders_response
 from django_stampede.holes.deferring import Candidate
 from django_stampede.holes.facts import Fact, Facts
-from django_stampede.holes.learned import ABSENT, name_of, peek
+from django_stampede.holes.learned import name_of, peek
 from django_stampede.holes.node import NoCacheNode
 from django_stampede.holes.outline import Numbering
 from django_stampede.holes.personal import (
@@ -35,12 +34,12 @@ from django_stampede.holes.personal import (
 )
 from django_stampede.holes.scope import Layer, root_of
 from django_stampede.holes.stored import CannotFill, Holes, LearnedHole, LearnedPage
+from django_stampede.holes.view_setup import SetsVariable, ViewSetup
 from django_stampede.hooks import events, objects, private, templates
 from django_stampede.hooks.stack import objects_being_memoized
 from django_stampede.hooks.templates import Processor, StopRender
-from django_stampede.hooks.variables import current_values, thread_dicts
 from django_stampede.visitor.audience import keeps_some_out
-from django_stampede.visitor.inputs import Input, Read, is_covered
+from django_stampede.visitor.inputs import Input, Read
 
 # Each look for lazy objects walks the call stack.
 _MAX_LOOKS_FOR_LAZY = 200
@@ -123,8 +122,7 @@ class Learner:
         self._defers = defers
         self._undo = ExitStack()
         self._personal = PersonalVariables(request)
-        self._thread_dicts = thread_dicts(vars(request).get("scope"))
-        self._variables_before = current_values(self._thread_dicts)
+        self._setup = ViewSetup(request)
 
         self._renders = 0  # of templates into a response
         self._page = ""
@@ -158,7 +156,6 @@ class Learner:
         self._skipped: list[str] = []
         self._states: dict[str, object] = {}  # of the processors' variables, as they were given
         self._changed: set[str] = set()
-        self._request_values: dict[str, object] = {}
         self._engine = ""
 
     def __enter__(self) -> Self:
@@ -191,6 +188,12 @@ class Learner:
         self._is_hopeless = True
         self._obstacles[obstacle[:1].upper() + obstacle[1:]] = None
 
+    def _give_up_for(self, error: CannotFill) -> None:
+        if isinstance(error, SetsVariable):
+            # As a fact, since a thread that still has the value will show no change.
+            self._refusals.add(Fact("never", self._page, self._page))
+        self._give_up_on_page(str(error))
+
     # Context processors
 
     def processors(self, template: Template) -> Sequence[Processor]:
@@ -201,39 +204,11 @@ class Learner:
             locating.template_with(template.engine, locating.source_of(template))
             if self._known.about("never", self._page):
                 raise CannotFill("its holes would lack something that its view sets up")
-            self._note_view_state()
+            self._setup.note_view(self._collector.rows.add if self._defers else id)
         except CannotFill as error:
-            self._give_up_on_page(str(error))
+            self._give_up_for(error)
             self._defers = False
         return [self._watched(each) for each in template.engine.template_context_processors]
-
-    def _note_view_state(self) -> None:
-        """A hit runs holes and processors with no view before them."""
-        before = self._personal.attributes_before
-        for name in self._attributes_set():
-            value = vars(self._request)[name]
-            add_row = self._collector.rows.add if self._defers else id
-            # With an underscore it is taken for a memo, which a hit can make for itself.
-            if not (name.startswith("_") and changes.has_identity(value)):
-                with suppress(arguments.Unstorable):
-                    self._request_values[name] = arguments.encode(value, add_row)
-            if before.get(name) is not None and name not in self._request_values:
-                raise CannotFill(f"its view replaces request.{name}")
-        self._check_variables()
-
-    def _check_variables(self) -> None:
-        for name, value in current_values(self._thread_dicts).items():
-            # Any other object is taken for a library's cache or connection.
-            is_data = issubclass(type(value), Model) or not changes.has_identity(value)
-            if is_data and self._variables_before.get(name) is not value and not is_covered(name):
-                # As a fact, since a thread that still has the value will show no change.
-                self._refusals.add(Fact("never", self._page, self._page))
-                raise CannotFill(f"it sets the thread-local or context variable {name}")
-
-    def _attributes_set(self) -> list[str]:
-        before = self._personal.attributes_before
-        changed = (n for n, v in vars(self._request).items() if before.get(n, ABSENT) is not v)
-        return [name for name in changed if not (is_on_any_request(name) or is_covered(name))]
 
     def _watched(self, processor: Processor) -> Processor:
         name = name_of(processor)
@@ -265,6 +240,7 @@ class Learner:
 
     def begin(self, context: Context) -> None:
         self._root = root_of(context)
+        self._setup.note_processors()
         processed = self._personal.processed = private.processor_output(context) or {}
         kept_for_holes = [name for name in self._known.about("gives", "") if name in processed]
         self._personal.add_from_processor(kept_for_holes)
@@ -279,9 +255,9 @@ class Learner:
             if type(value) is not Withheld and changes.state_of(value) != state:
                 self._changed.add(name)
         try:
-            self._check_variables()
+            self._setup.check_variables()
         except CannotFill as error:
-            self._give_up_on_page(str(error))
+            self._give_up_for(error)
 
     # Reads and look-ups
 
@@ -293,6 +269,8 @@ class Learner:
         """Is told of each read of the request, and not only of the first."""
         if self._all_reads.get(each, (None,))[0] is not read:
             self._all_reads[each] = read, keeps_some_out(each, read)
+        if each.kind == "attribute":
+            self._personal.attributes_read.add(each.name)
         frame = self._frame()
         if frame is None:
             self._reads_elsewhere.add(each)
@@ -518,6 +496,10 @@ class Learner:
         is_whole = isinstance(result, HttpResponse) and result.status_code == 200
         if is_whole and not self._is_untouched(result):
             self._give_up_on_page("its view works on the rendered text")
+        try:
+            self._setup.check_language()
+        except CannotFill as error:
+            self._give_up_for(error)
         has_deferred = bool(self._markers or self._skipped)
         is_spoiled = self._was_stopped or (has_deferred and (self._is_hopeless or not is_whole))
         if has_deferred and not (is_spoiled or self._proposals):
@@ -564,7 +546,7 @@ class Learner:
         looked_up = {name for name, _ in self._lookups if isinstance(name, str)}
         # A stored fragment tells of its look-ups through the inputs.
         looked_up.update(name for kind, name in inputs if kind == "variable")
-        was_set = set(self._attributes_set())
+        values = self._setup.values()
         read = {name for kind, name in inputs if kind == "attribute" and name.isidentifier()}
         page = LearnedPage(
             name=self._page,
@@ -573,10 +555,10 @@ class Learner:
             looked_up=sorted(looked_up - self._personal.from_processors) if self._skipped else (),
             withheld=sorted(self._changed),
             shared_objects=sorted((looked_up & self._states.keys()) - self._changed),
-            request_values=self._request_values,
-            request_memos=sorted(was_set - self._request_values.keys()),
-            attributes_read=sorted(name for name in read - was_set if not name.startswith("_")),
+            request_values=values,
+            request_memos=self._setup.memos(),
+            attributes_read=self._setup.not_for_holes_to_change(read),
             stateful_tags=sorted(self._stateful_tags),
         )
-        unknown = [name for name in holes.request_attributes if name not in self._request_values]
+        unknown = sorted({*holes.request_attributes, *self._setup.unsteady()} - values.keys())
         return holes._replace(learned=page, request_attributes=unknown)

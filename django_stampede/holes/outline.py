@@ -108,12 +108,14 @@ class Outline(NamedTuple):
     variables: frozenset[str]
     blocks: frozenset[str]  # the names of the {% block %}s
     cycles: tuple[tags.CycleNode, ...]  # once for each tag that advances or resets one
+    has_language_tag: bool
 
 
 def outline_of(nodes: Iterable[Node], engine: Engine, *, with_children: bool = True) -> Outline:
     variables: set[str] = set()
     blocks = set()
     cycles = []
+    has_language_tag = False
     included: set[str] = set()
     waiting = [(node, True) for node in nodes]  # each with whether it is in the first template
     seen = set()
@@ -124,6 +126,7 @@ def outline_of(nodes: Iterable[Node], engine: Engine, *, with_children: bool = T
         if id(node) in seen:
             continue
         seen.add(id(node))
+        has_language_tag |= isinstance(node, LanguageNode)
         if isinstance(node, BlockNode) and is_own:
             blocks.add(node.name)
         for part in _parts_of(list(vars(node).values())):
@@ -135,7 +138,7 @@ def outline_of(nodes: Iterable[Node], engine: Engine, *, with_children: bool = T
         if name and name not in included and len(included) < _MAX_INCLUDES:
             included.add(name)
             waiting += ((child, False) for child in _nodes_of(name, engine))
-    return Outline(frozenset(variables), frozenset(blocks), tuple(cycles))
+    return Outline(frozenset(variables), frozenset(blocks), tuple(cycles), has_language_tag)
 
 
 def _parts_of(value: Any, depth: int = 0) -> Iterator[str | Node]:

@@ -10,9 +10,12 @@ from typing import Any, NoReturn
 from django.http import HttpRequest
 
 from django_stampede.holes import changes
+from django_stampede.holes.collector import is_on_any_request
 from django_stampede.holes.giving_up import SPECIAL_METHODS
 from django_stampede.holes.learned import ABSENT, layer_with
 from django_stampede.holes.scope import Layer
+from django_stampede.hooks import private
+from django_stampede.visitor.inputs import is_covered
 
 # Says where a hit finds a value: with a processor, on the request, or among a hole's exports.
 Reference = Sequence[Any]
@@ -44,6 +47,7 @@ class PersonalVariables:
     def __init__(self, request: HttpRequest) -> None:
         self._request = request
         self.attributes_before = vars(request).copy()  # as middleware left them
+        self.attributes_read: set[str] = set()
         self.processed: Layer = {}
         self.names: set[str] = set()  # those that are personal somewhere
         self.from_processors: set[str] = set()  # those that an eager one gives to anybody
@@ -90,9 +94,14 @@ class PersonalVariables:
             if given is value:
                 return "processor", name
         for name, attribute in self.attributes_before.items():
-            if attribute is value:
+            if attribute is value and self._may_be_from_request(name):
                 return "request", name
         return None
+
+    def _may_be_from_request(self, name: str) -> bool:
+        """If not, the view has it from elsewhere, and other requests may have another there."""
+        is_unwatched = is_covered(name) or is_on_any_request(name) or name == private.MESSAGES
+        return is_unwatched or name in self.attributes_read
 
 
 def variables_in(layers: Sequence[Any]) -> dict[Any, Any] | None:

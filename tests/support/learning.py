@@ -74,7 +74,7 @@ class Person:
         personal_tags.rung.clear()
         with capture_refreshes():
             response = self.browser.get(url, x_visitor=self.name)
-        assert response.status_code == expected.status_code == 200
+        assert response.status_code == expected.status_code == 200, response.exc_info
         texts = [TOKENS.sub("token", each.text) for each in (response, expected)]
         assert texts[0] == texts[1], (status(response), *texts)
         assert _state_of(self.browser, response) == _state_of(twin, expected)

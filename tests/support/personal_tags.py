@@ -4,8 +4,10 @@ import hashlib
 import itertools
 
 from django.contrib import messages
+from django.core.exceptions import PermissionDenied
 from django.template import Library, Node
 from django.template.loader import get_template
+from django.utils import timezone, translation
 from django.utils.functional import SimpleLazyObject
 
 register = Library()
@@ -83,6 +85,43 @@ def render_apart(context, name):
     return get_template(name).render(context.flatten()).upper()
 
 
+@register.simple_tag
+def put(target, name, value):
+    setattr(target, name, value)
+    return ""
+
+
+@register.simple_tag
+def append(target):
+    target.append("more")
+    return ""
+
+
+@register.simple_tag(takes_context=True)
+def once(context):
+    """As a tag that prints its script only the first time in a response."""
+    was_shown = getattr(context.request, "_was_shown", False)
+    context.request._was_shown = True
+    return "" if was_shown else "<script>"
+
+
+@register.simple_tag
+def activate_zone():
+    timezone.activate("Asia/Tokyo")
+    return ""
+
+
+@register.simple_tag
+def activate_language():
+    translation.activate("de")
+    return ""
+
+
+@register.simple_tag
+def refuse():
+    raise PermissionDenied
+
+
 @register.inclusion_tag("card.html", takes_context=True)
 def card(context, n):
     return {"n": n, "request": context.request, "who": context.get("user")}
@@ -117,6 +156,16 @@ def unread(request):
 
 def theme(request):
     return {"theme": request.COOKIES.get("secret", "plain")}
+
+
+def members_zone(request):
+    if request.user.is_authenticated:
+        activate_zone()
+    return {}
+
+
+def answer(request):
+    return {"answer": translation.gettext("Yes" if request.user.is_authenticated else "No")}
 
 
 def helpers(request):
