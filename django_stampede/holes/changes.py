@@ -1,6 +1,7 @@
 """Noticing that a template has changed something that another part of it may go on to read."""
 
 import datetime as dt
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
@@ -20,6 +21,7 @@ from django.utils.functional import LazyObject, Promise
 
 from django_stampede.holes.giving_up import Placeholder
 from django_stampede.holes.outline import location_of
+from django_stampede.hooks import private
 from django_stampede.hooks.instances import plain_state
 from django_stampede.hooks.objects import unwatched
 
@@ -122,6 +124,13 @@ def _names_in(value: object) -> set[str]:
 def _is_property(kind: type, name: str) -> bool:
     member = getattr_static(kind, name, None)
     return hasattr(type(member), "__get__") and type(member) is not FunctionType
+
+
+def has_component(text: object) -> bool:
+    """django-components finishes these in the whole page's text, and adds their CSS and JS."""
+    if "django_components" not in sys.modules or not isinstance(text, str):
+        return False
+    return any(marker in text for marker in private.COMPONENT_MARKERS)
 
 
 def holds_shared_state(layers: Iterable[Mapping[Any, object]]) -> bool:

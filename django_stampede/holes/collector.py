@@ -151,7 +151,7 @@ def need_unmet_by(holes: Holes, locations: Sequence[str]) -> str:
     everywhere = (*locations, *(call.location for call in holes.calls))
     if not any(map(giving_up.needs_of, everywhere)):
         return ""
-    lacking = unstored_in(holes.rows) | {giving_up.SEKIZAI}
+    lacking = unstored_in(holes.rows) | {giving_up.SEKIZAI, giving_up.COMPONENTS}
     lacking.update(giving_up.attribute("request", name) for name in holes.request_attributes)
     unstored = [hole.unstored for _, hole in holes.places if isinstance(hole, NodeHole)]
     for location, names in zip_longest(everywhere, unstored, fillvalue=()):

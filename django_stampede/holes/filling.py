@@ -14,7 +14,7 @@ from django.template import Context, Node
 from django.utils import timezone, translation
 from django.utils.html import escapejs
 
-from django_stampede.holes import arguments, calls, giving_up, locating
+from django_stampede.holes import arguments, calls, changes, giving_up, locating
 from django_stampede.holes.collector import HoleCollector, need_unmet_by
 from django_stampede.holes.facts import Fact
 from django_stampede.holes.giving_up import Attempt, Placeholder
@@ -180,6 +180,8 @@ class Filling:
         # A page's {% render_block %} has long been rendered. A fragment's is still to come.
         if "sekizai" in sys.modules and not self._context and processed.get(sekizai_variable()):
             giving_up.give_up_for(giving_up.SEKIZAI)
+        if not self._context and changes.has_component(text):
+            giving_up.give_up_for(giving_up.COMPONENTS)
         return text
 
     def _locale_of(self, hole: NodeHole) -> AbstractContextManager[None]:

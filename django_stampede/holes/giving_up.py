@@ -22,6 +22,7 @@ from django_stampede.visitor.reasons import REASONS, Finding
 
 # Needs that are not those of a variable or an attribute.
 SEKIZAI = "the page's django-sekizai blocks"
+COMPONENTS = "the page's list of django-components components"
 SHARED_CYCLE = "a {% cycle %} that is also used outside it"
 
 _needs: BoundedDict[frozenset[str]] = BoundedDict()  # by the hole's location

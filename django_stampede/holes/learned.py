@@ -158,6 +158,7 @@ class LearnedFilling:
             and (not containers or changes.state_of(containers) == state)
             and not changes.holds_shared_state(around.render_state)
             and not self._has_run_stateful_tag(around)
+            and not changes.has_component(text)
         )
         if not is_unchanged:
             self._give_up(never)
