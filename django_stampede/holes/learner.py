@@ -197,9 +197,11 @@ class Learner:
     # Context processors
 
     def processors(self, template: Template) -> Sequence[Processor]:
-        self._page = Numbering.of(template).name
         self._thread = threading.get_ident()
         try:
+            if not isinstance(template, Template):
+                raise CannotFill("its view renders only a partial of a template")
+            self._page = Numbering.of(template).name
             self._engine = locating.engine_alias(template.engine)
             locating.template_with(template.engine, locating.source_of(template))
             if self._known.about("never", self._page):
@@ -344,7 +346,7 @@ class Learner:
         if self._defers:
             self._note_state_kept_by(frame.node, frame.context)
         is_wanted = frame.is_personal or (frame.is_weak and outline.is_cheap(frame.node))
-        if is_wanted and not self._quietly(self._learn, frame) and frame.is_personal:
+        if is_wanted and not self._quietly(self._learn, frame, text) and frame.is_personal:
             if outer:
                 outer.is_personal = True
                 outer.uses_personal |= frame.uses_personal
@@ -416,7 +418,7 @@ class Learner:
     def _exports_of(self, node: Node, name: str) -> set[str]:
         return outline.variables_set_by(node).union(self._known.about("sets", name))
 
-    def _learn(self, frame: _Frame) -> str:
+    def _learn(self, frame: _Frame, text: str | None) -> str:
         """Propose the node that has just run. Gives its name, or nothing if it cannot be a hole."""
         node = frame.node
         context = frame.context
@@ -424,6 +426,8 @@ class Learner:
             top = context.dicts[-1]
             if len(context.dicts) != frame.depth or not isinstance(top, dict):
                 raise CannotFill("it leaves a layer on the context")
+            if changes.has_component(text):
+                raise CannotFill("it renders a django-components component")
             candidate, name = self._candidate(node, context, frame.before)
             variables = candidate.variables
             lookups = self._lookups[frame.start.lookups :]

@@ -1,5 +1,6 @@
 """A hit runs holes without their view and after the shared part. No page may differ for that."""
 
+import django
 import pytest
 from django.contrib.auth.models import AnonymousUser
 from django.core.exceptions import PermissionDenied
@@ -151,3 +152,22 @@ def test_a_view_may_catch_what_a_hole_raises(site):
     set_up(site, {"page.html": "{{ request.session.secret }}" + for_members("{% refuse %}")})
     site.cached(view)
     visit_in_turn(site)
+
+
+@pytest.mark.skipif(django.VERSION < (6, 0), reason="Partials are new in Django 6.0")
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("page.html#part", "{% partialdef part %}@{% endpartialdef %}"),
+        ("page.html", "{% partialdef part inline %}@{% endpartialdef %}{% partial part %}"),
+        ("page.html", "{% partialdef part %}@{% endpartialdef %}{% include 'page.html#part' %}"),
+        (
+            "page.html",
+            "{% partialdef part %}@{% endpartialdef %}" + for_members("{% partial part %}"),
+        ),
+    ],
+)
+def test_partials(site, name, source):
+    set_up(site, {"page.html": source.replace("@", "{{ n }}{{ user }}{% cycle 1 2 %}")})
+    site.cached(lambda request: render(request, name, {"n": "p"}))
+    assert visit_in_turn(site) == [name == "page.html"] * 2
