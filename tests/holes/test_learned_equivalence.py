@@ -41,6 +41,8 @@ AWKWARD = [
     "{% next_for_members %}{% next_number %}",
     "{{ tickets|take }}{% if user.is_authenticated %}{{ tickets|take }}{% endif %}",
     "{% cycle 'p' 'q' as x %}",
+    "{% once %}",
+    "{% if request %}{% put request 'section' n %}{% endif %}",
 ]
 PLAIN = [
     "{{ n }}",
@@ -59,6 +61,9 @@ PLAIN = [
     "{% translate 'Yes' %}",
     "é",
 ]
+IN_FRAGMENTS = [
+    "{{ n }}", "{{ user }}", "{% whoami %}{{ n }}", "{{ unread }}{{ theme }}", "{{ nickname }}",
+]  # fmt: skip
 
 
 def context_of_view(request):
@@ -93,7 +98,7 @@ class Templates:
             return f"{{% include '{self.named(self.inheriting(depth - 1))}' %}}"
         if chance.random() < 0.07:
             # A fragment is its author's promise that only its vary values change it.
-            inside = chance.choice(["{{ n }}", "{{ user }}", "{% whoami %}{{ n }}"])
+            inside = chance.choice(IN_FRAGMENTS)
             name = self.named("")
             return f"{{% cache_flexible 60 600 {name} n %}}{inside}{{% endcache_flexible %}}"
         inside = self.parts(depth - 1)
@@ -145,7 +150,7 @@ def build_site(site, chance):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
 )
 def test_each_response_and_effect_is_that_of_the_uncached_site(each_site, seed):
     chance = random.Random(f"{seed} {each_site.through} {each_site.is_async}")

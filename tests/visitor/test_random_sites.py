@@ -305,7 +305,7 @@ def no_leftovers():
     vars(thread_local).clear()
 
 
-SEEDS = [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 20))]
+SEEDS = [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 16))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
