@@ -11,7 +11,7 @@ page may be stored is for the watch to say, as with any other render.
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, NoReturn, Self
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
@@ -27,11 +27,11 @@ from django_stampede.holes.learned import name_of, peek
 from django_stampede.holes.node import NoCacheNode
 from django_stampede.holes.outline import Numbering
 from django_stampede.holes.personal import (
-    FROM_PROCESSORS,
     PersonalVariables,
     Withheld,
     variables_in,
 )
+from django_stampede.holes.processors import Processors
 from django_stampede.holes.scope import Layer, root_of
 from django_stampede.holes.stored import CannotFill, Holes, LearnedHole, LearnedPage
 from django_stampede.holes.view_setup import SetsVariable, ViewSetup
@@ -122,6 +122,7 @@ class Learner:
         self._defers = defers
         self._undo = ExitStack()
         self._personal = PersonalVariables(request)
+        self._processors = Processors(known, self._personal, self._stop)
         self._setup = ViewSetup(request)
 
         self._renders = 0  # of templates into a response
@@ -153,9 +154,6 @@ class Learner:
         self._run_in_place: set[int] = set()
         self._stateful_tags: set[str] = set()  # those that ran in place, and kept state
         self._needed: set[str] = set()  # the processors' variables that holes need
-        self._skipped: list[str] = []
-        self._states: dict[str, object] = {}  # of the processors' variables, as they were given
-        self._changed: set[str] = set()
         self._engine = ""
 
     def __enter__(self) -> Self:
@@ -210,52 +208,35 @@ class Learner:
         except CannotFill as error:
             self._give_up_for(error)
             self._defers = False
-        return [self._watched(each) for each in template.engine.template_context_processors]
+        processors = template.engine.template_context_processors
+        # Django names a processor in its error if the output is no dict.
+        return [wraps(each)(partial(self._run, each)) for each in processors]
 
-    def _watched(self, processor: Processor) -> Processor:
+    def _run(self, processor: Processor, request: HttpRequest) -> object:
         name = name_of(processor)
-
-        @wraps(processor)
-        def run(request: HttpRequest) -> object:
-            names = self._known.about("gives", name)
-            if self._defers and self._known.about("eager", name):
-                self._skipped.append(name)
-                self._personal.add_from_processor(names)
-                return {each: self._withheld("processor", each) for each in names}
-            frame = _Frame(None, None, self._position())
-            self._stack.append(frame)
-            try:
-                output = processor(request)
-            finally:
-                self._stack.pop()
-            if frame.is_personal and isinstance(output, Mapping):
-                self._facts.add(Fact("eager", name))
-                self._facts.update(Fact("gives", name, each) for each in output)
-                self._personal.add_from_processor([*names, *output])
-                self._propose(f"the context processor {name}", frame)
-            elif self._defers and isinstance(output, Mapping) and not name.startswith("django."):
-                changeable = (each for each in output if changes.can_change(output[each]))
-                self._states |= {each: changes.state_of(output[each]) for each in changeable}
-            return output
-
-        return run
+        if self._defers and self._processors.is_eager(name):
+            return self._processors.skip(name)
+        frame = _Frame(None, None, self._position())
+        self._stack.append(frame)
+        try:
+            output = processor(request)
+        finally:
+            self._stack.pop()
+        if frame.is_personal and isinstance(output, Mapping):
+            self._facts.update(self._processors.note_eager(name, output))
+            self._propose(f"the context processor {name}", frame)
+        elif self._defers and isinstance(output, Mapping):
+            self._processors.note_shared(name, output)
+        return output
 
     def begin(self, context: Context) -> None:
         self._root = root_of(context)
         self._setup.note_processors()
-        processed = self._personal.processed = private.processor_output(context) or {}
-        kept_for_holes = [name for name in self._known.about("gives", "") if name in processed]
-        self._personal.add_from_processor(kept_for_holes)
-        if self._defers:
-            processed.update({name: self._withheld("processor", name) for name in kept_for_holes})
-            processed[FROM_PROCESSORS] = True
+        self._processors.begin(private.processor_output(context) or {}, defers=self._defers)
 
     def end(self) -> None:
         self._thread = None
-        for name, state in self._states.items():
-            value = self._personal.processed.get(name)
-            if type(value) is not Withheld and changes.state_of(value) != state:
-                self._changed.add(name)
+        self._processors.end()
         try:
             self._setup.check_variables()
         except CannotFill as error:
@@ -307,9 +288,6 @@ class Learner:
             self._stop()
         if self._personal.is_personal(layers, name):
             frame.is_personal = frame.uses_personal = True
-
-    def _withheld(self, *reference: object) -> Withheld:
-        return Withheld(reference, self._stop)
 
     def _stop(self) -> NoReturn:
         """The shared part needs a value that it does not have, so it cannot go on."""
@@ -487,7 +465,7 @@ class Learner:
             self._with_state.add(id(node))
         self._needed |= needs if sees_processors else set()
         for each in exports:
-            top[each] = self._withheld("hole", number, each)
+            top[each] = Withheld(("hole", number, each), self._stop)
             self._personal.names.add(each)
         return marker
 
@@ -504,7 +482,7 @@ class Learner:
             self._setup.check_language()
         except CannotFill as error:
             self._give_up_for(error)
-        has_deferred = bool(self._markers or self._skipped)
+        has_deferred = bool(self._markers or self._processors.skipped)
         is_spoiled = self._was_stopped or (has_deferred and (self._is_hopeless or not is_whole))
         if has_deferred and not (is_spoiled or self._proposals):
             is_spoiled = self._learn_from_markers(str(self._contents[0]))
@@ -519,7 +497,7 @@ class Learner:
             self._proposals,
             list(self._obstacles),
             self._defers,
-            {*self._deferred.values(), *self._skipped},
+            {*self._deferred.values(), *self._processors.skipped},
             is_spoiled or (has_deferred and bool(self._proposals)),
         )
 
@@ -527,7 +505,7 @@ class Learner:
         """For a spoiled render, so that nothing takes its markers for a mistake of the site's."""
         self._collector.markers.forget_after(0)
         self._markers.clear()
-        self._skipped.clear()
+        self._processors.skipped.clear()
 
     def _is_untouched(self, response: Any) -> bool:
         is_set_once = len(self._contents) == 1
@@ -539,13 +517,14 @@ class Learner:
         mixed = [self._deferred[node] for node in self._with_state & self._run_in_place]
         self._facts.update(Fact("never", name, self._page) for name in mixed)
         # The shared part has changed these, so a hit would give the holes others.
-        changed = self._changed & self._needed
+        changed = self._processors.changed & self._needed
         self._facts.update(Fact("gives", "", name) for name in changed)
         return bool(mixed or changed) or any(text.count(marker) != 1 for marker in self._markers)
 
     def add_to(self, holes: Holes, inputs: Collection[Input]) -> Holes:
         """With what a hit needs to know of the page. `inputs` are what the shared part read."""
-        if not (self._markers or self._skipped):
+        skipped = self._processors.skipped
+        if not (self._markers or skipped):
             return holes
         looked_up = {name for name, _ in self._lookups if isinstance(name, str)}
         # A stored fragment tells of its look-ups through the inputs.
@@ -555,10 +534,10 @@ class Learner:
         page = LearnedPage(
             name=self._page,
             engine=self._engine,
-            skipped=self._skipped,
-            looked_up=sorted(looked_up - self._personal.from_processors) if self._skipped else (),
-            withheld=sorted(self._changed),
-            shared_objects=sorted((looked_up & self._states.keys()) - self._changed),
+            skipped=skipped,
+            looked_up=sorted(looked_up - self._personal.from_processors) if skipped else (),
+            withheld=sorted(self._processors.changed),
+            shared_objects=self._processors.shared_objects(looked_up),
             request_values=values,
             request_memos=self._setup.memos(),
             attributes_read=self._setup.not_for_holes_to_change(read),

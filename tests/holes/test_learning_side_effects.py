@@ -156,18 +156,16 @@ def test_a_view_may_catch_what_a_hole_raises(site):
 
 @pytest.mark.skipif(django.VERSION < (6, 0), reason="Partials are new in Django 6.0")
 @pytest.mark.parametrize(
-    ("name", "source"),
+    ("name", "use"),
     [
-        ("page.html#part", "{% partialdef part %}@{% endpartialdef %}"),
-        ("page.html", "{% partialdef part inline %}@{% endpartialdef %}{% partial part %}"),
-        ("page.html", "{% partialdef part %}@{% endpartialdef %}{% include 'page.html#part' %}"),
-        (
-            "page.html",
-            "{% partialdef part %}@{% endpartialdef %}" + for_members("{% partial part %}"),
-        ),
+        ("page.html#part", ""),
+        ("page.html", "{% partial part %}{% partial part %}"),
+        ("page.html", "{% include 'page.html#part' %}"),
+        ("page.html", for_members("{% partial part %}")),
     ],
 )
-def test_partials(site, name, source):
-    set_up(site, {"page.html": source.replace("@", "{{ n }}{{ user }}{% cycle 1 2 %}")})
+def test_partials(site, name, use):
+    part = "{% partialdef part %}{{ n }}{{ user }}{% cycle 1 2 %}{% endpartialdef %}"
+    set_up(site, {"page.html": part + use})
     site.cached(lambda request: render(request, name, {"n": "p"}))
     assert visit_in_turn(site) == [name == "page.html"] * 2
