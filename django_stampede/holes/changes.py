@@ -24,6 +24,8 @@ from django_stampede.holes.outline import location_of
 from django_stampede.hooks import private
 from django_stampede.hooks.instances import plain_state
 from django_stampede.hooks.objects import unwatched
+from django_stampede.hooks.variables import current_values, thread_dicts
+from django_stampede.visitor.inputs import is_covered
 
 _DEPTH = 4
 _ITEMS_LOOKED_AT = 200
@@ -124,6 +126,23 @@ def _names_in(value: object) -> set[str]:
 def _is_property(kind: type, name: str) -> bool:
     member = getattr_static(kind, name, None)
     return hasattr(type(member), "__get__") and type(member) is not FunctionType
+
+
+class Variables:
+    """The site's thread-locals and context variables at one point."""
+
+    def __init__(self, scope: object = None) -> None:
+        self._dicts = thread_dicts(scope)
+        self._before = current_values(self._dicts)
+
+    def changed(self, *, with_objects: bool = False) -> list[str]:
+        """By default, an object other than a row is taken for a library's cache or connection."""
+        names = []
+        for name, value in current_values(self._dicts).items():
+            counts = with_objects or issubclass(type(value), Model) or not has_identity(value)
+            if counts and self._before.get(name) is not value and not is_covered(name):
+                names.append(name)
+        return names
 
 
 def has_component(text: object) -> bool:

@@ -74,12 +74,15 @@ class LearnedFilling:
             for name, value in page.request_values.items()
         }
         locale = _active_locale()
+        variables = changes.Variables()
         attributes.update(restored)
         undo = page.request_memos and instances.note_missing(self._scope.request, self._missing)
         try:
             self._read = [attributes.get(name) for name in page.attributes_read]
             contents = [changes.Contents(each) for each in self._read if changes.has_identity(each)]
             processed = self._run_processors(locating.engine_named(page.engine))
+            if page.skipped and variables.changed(with_objects=True):
+                self._give_up(Fact("never", page.name, page.name))
             states = {name: changes.state_of(processed.get(name)) for name in page.shared_objects}
             yield
             for name, state in states.items():
@@ -88,7 +91,8 @@ class LearnedFilling:
             for row, values, blamed in self._loaded.values():
                 if changes.has_changed(row, values):
                     self._give_up(blamed)
-            if _active_locale() != locale or any(each.has_changed() for each in contents):
+            has_changed_thread = _active_locale() != locale or variables.changed()
+            if has_changed_thread or any(each.has_changed() for each in contents):
                 self._give_up(Fact("never", page.name, page.name))
         except BaseException as error:
             _activate_locale(locale)  # the view is about to run

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 from django.core.exceptions import TooManyFieldsSent
-from django.db.models import Model
 from django.http import HttpRequest
 from django.utils import timezone, translation
 
@@ -19,7 +18,6 @@ from django_stampede.holes.learned import ABSENT
 from django_stampede.holes.stored import CannotFill, StoredArgument
 from django_stampede.hooks import private
 from django_stampede.hooks.objects import unwatched
-from django_stampede.hooks.variables import current_values, thread_dicts
 from django_stampede.visitor.inputs import is_covered
 
 # Each request has these, so a hit cannot be given the view's.
@@ -66,8 +64,7 @@ class ViewSetup:
             request.GET  # noqa: B018
         self._before_view = self._before_nodes = _Attributes(request)
         self._dicts_before = _djangos_dicts(request)
-        self._thread_dicts = thread_dicts(vars(request).get("scope"))
-        self._variables_before = current_values(self._thread_dicts)
+        self._variables = changes.Variables(vars(request).get("scope"))
         self._zone = timezone.get_current_timezone()
         self._language: str | None = None  # that the template is rendered in
         self._values: dict[str, StoredArgument] = {}
@@ -109,11 +106,9 @@ class ViewSetup:
                 raise CannotFill(f"its view changes request.{name}")
 
     def check_variables(self) -> None:
-        for name, value in current_values(self._thread_dicts).items():
-            # Any other object is taken for a library's cache or connection.
-            is_data = issubclass(type(value), Model) or not changes.has_identity(value)
-            if is_data and self._variables_before.get(name) is not value and not is_covered(name):
-                raise SetsVariable(f"it sets the thread-local or context variable {name}")
+        names = self._variables.changed()
+        if names:
+            raise SetsVariable(f"it sets the thread-local or context variable {names[0]}")
 
     def check_language(self) -> None:
         """Call it after the view. A hit runs the processors in the language that is active then."""

@@ -10,6 +10,7 @@ from django.utils import timezone, translation
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy
 
+from tests.support import personal_tags
 from tests.support.learning import Person, serve, set_up
 
 MEMBERS = "{% if user.is_authenticated %}@{% endif %}"
@@ -44,7 +45,9 @@ def with_state(get_response):
         request.offer = Offer(request)
         request.plan = {"name": "pro"} if request.user.is_authenticated else FREE
         with timezone.override("UTC"):
-            return get_response(request)
+            response = get_response(request)
+        vars(personal_tags.local).clear()
+        return response
 
     return middleware
 
@@ -169,3 +172,11 @@ def test_partials(site, name, use):
     set_up(site, {"page.html": part + use})
     site.cached(lambda request: render(request, name, {"n": "p"}))
     assert visit_in_turn(site) == [name == "page.html"] * 2
+
+
+@pytest.mark.parametrize(
+    ("source", "processors"), [("", ["preferences"]), (for_members("{% keep_name %}"), [])]
+)
+def test_a_personal_part_may_set_a_thread_local_for_the_rest(site, source, processors):
+    serve_after(site, id, source + "{% kept %}", processors)
+    visit_in_turn(site)

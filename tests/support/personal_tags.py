@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import threading
 
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
@@ -13,6 +14,7 @@ from django.utils.functional import SimpleLazyObject
 register = Library()
 # Each use of {% ring %} by a real visitor or a replay, as the request's X-Visitor.
 rung = []
+local = threading.local()
 
 
 @register.simple_tag(takes_context=True)
@@ -117,6 +119,17 @@ def activate_language():
     return ""
 
 
+@register.simple_tag(takes_context=True)
+def keep_name(context):
+    local.kept = str(context.request.user)
+    return ""
+
+
+@register.simple_tag
+def kept():
+    return str(getattr(local, "kept", ""))
+
+
 @register.simple_tag
 def refuse():
     raise PermissionDenied
@@ -161,6 +174,11 @@ def theme(request):
 def members_zone(request):
     if request.user.is_authenticated:
         activate_zone()
+    return {}
+
+
+def preferences(request):
+    local.kept = {"name": str(request.user)}
     return {}
 
 
