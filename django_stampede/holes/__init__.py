@@ -17,6 +17,7 @@ has beyond its row, and a hit that needs anything which was not stored ends in `
 Where a tag cannot be put off, as outside a render for the cache, it is rendered *in place*.
 
 A learned hole takes the same four steps. `learner.py` finds it and stands in for the tag in step 2,
-with the help of `facts.py`, `outline.py`, `personal.py` and `deferring.py`. In step 4, `learned.py`
-gives it its variables, and checks that it has changed nothing else (`changes.py`).
+with the help of `facts.py`, `outline.py`, `personal.py`, `processors.py`, `view_setup.py` and
+`deferring.py`. In step 4, `learned.py` gives it its variables, and checks that it has changed
+nothing else (`changes.py`).
 """
