@@ -19,8 +19,14 @@ from django_redis.exceptions import ConnectionInterrupted
 from redis import Redis
 
 from django_stampede.backends.base import Backend
-from django_stampede.backends.plain_keys import note_count, note_read, note_write
-from django_stampede.backends.transactions import delete_again_on_commit
+from django_stampede.backends.plain_keys import (
+    as_written_back,
+    entry_read,
+    note_count,
+    note_read,
+    note_write,
+)
+from django_stampede.backends.transactions import delete_again_on_commit, may_be_in_transaction
 from django_stampede.core.capture import current_capture, note_hit
 from django_stampede.core.entry import INTEGER, Entry
 from django_stampede.core.handle import Handle
@@ -129,16 +135,25 @@ class Commands:
     async def set(
         self, key: object, value: object, timeout: Any, version: Version, when: Condition
     ) -> bool:
-        stored_as = await self.handle.key(key, version)
+        handle = self.handle
         ttl = self.ttl(timeout)
-        raw = await self.handle.executor.compute(partial(self.handle.runtime.codec.plain, value))
+        if handle.executor.blocks:  # the same as below, without the cost of the awaits
+            stored_as = handle.make_key(key, version, None)
+            raw = handle.runtime.codec.plain(value)
+        else:
+            stored_as = await handle.key(key, version)
+            raw = await handle.executor.compute(partial(handle.runtime.codec.plain, value))
+        read = entry_read(handle.runtime, stored_as)
+        if read:
+            compare = partial(as_written_back, handle.runtime, read, value, raw)
+            raw = await handle.executor.compute(compare)
         if when == "absent":
             is_written = await self._add(stored_as, raw, ttl)
         else:
             when = when if ttl else "always"
-            is_written = bool(await self.handle.store.write({stored_as: raw}, ttl, when))
+            is_written = bool(await handle.store.write({stored_as: raw}, ttl, when))
         if is_written:
-            note_write(self.handle.runtime, key, stored_as, raw if ttl else None)
+            note_write(handle.runtime, key, stored_as, raw if ttl else None)
         return is_written
 
     async def _add(self, key: str, raw: bytes, ttl: float) -> bool:
@@ -155,10 +170,16 @@ class Commands:
         )
 
     async def set_many(self, data: Mapping[Any, Any], timeout: Any, version: Version) -> None:
-        encode = self.handle.runtime.codec.plain
+        runtime = self.handle.runtime
+
+        def encode(key: str, value: object) -> bytes:
+            raw = runtime.codec.plain(value)
+            read = entry_read(runtime, key)
+            return as_written_back(runtime, read, value, raw) if read else raw
+
         names = await self.handle.keys(data, version)
         values = await self.handle.executor.compute(
-            lambda: {key: encode(data[name]) for key, name in names.items()}
+            lambda: {key: encode(key, data[name]) for key, name in names.items()}
         )
         ttl = self.ttl(timeout)
         await self.handle.store.write(values, ttl)
@@ -179,7 +200,8 @@ class Commands:
     async def _before_delete(self, names: Mapping[str, object]) -> None:
         for key, name in names.items():
             note_write(self.handle.runtime, name, key, None)
-        await delete_again_on_commit(self.handle, list(names), self.backend.ignores)
+        if may_be_in_transaction(self.handle):
+            await delete_again_on_commit(self.handle, list(names), self.backend.ignores)
 
     async def delete_pattern(
         self, pattern: str, version: Version, prefix: str | None, batch: int | None

@@ -5,17 +5,24 @@ key has an effect, as if it wrote to the database, and a hit would not have it.
 """
 
 import re
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 
 from django.conf import settings
 
-from django_stampede.core.capture import current_capture, note_key_read, note_key_written
+from django_stampede.core.capture import (
+    current_capture,
+    note_key_read,
+    note_key_written,
+    open_captures,
+)
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.key_use import Content
-from django_stampede.core.keys_read import ABSENT
+from django_stampede.core.keys_read import ABSENT, CacheKey
 from django_stampede.hooks.stack import calling_line
+from django_stampede.runtime.pickling import is_pickled_alike
 
 _DJANGOS_SESSIONS = "django.contrib.sessions."
 
@@ -43,10 +50,35 @@ def note_read(runtime: Runtime, name: object, key: str, found: Content | None) -
     note_key_read(runtime, key, found)
 
 
+def entry_read(runtime: Runtime, key: str) -> Entry | None:
+    """What the request or a build has read from this key, if it is a plain value."""
+    for capture in open_captures.get():
+        entry = capture.keys and capture.keys.entry_read(CacheKey(runtime.alias, key))
+        if entry and entry.payload == entry.raw:
+            return entry
+    return None
+
+
+def as_written_back(runtime: Runtime, read: Entry, value: object, raw: bytes) -> bytes:
+    """The bytes that were read if `value` is the same as theirs, and otherwise `raw`.
+
+    Wagtail writes back each rendition that it reads. Pickle may give that other bytes, which would
+    count as an effect, and end every page with the same picture.
+    """
+    with suppress(Exception):  # a value that cannot be compared is another
+        if raw != read.raw and is_pickled_alike(runtime.codec.value(read), value):
+            return read.raw
+    return raw
+
+
 def note_write(runtime: Runtime, name: object, key: str, raw: bytes | None) -> None:
     """`raw` is None for a removal. To read a key and then change it is to count in it."""
-    if current_capture() and note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
-        note_count(name)
+    for capture in open_captures.get():
+        was_read = capture.keys and CacheKey(runtime.alias, key) in capture.keys
+        if was_read:
+            if note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
+                note_count(name)
+            return
 
 
 def note_count(name: object) -> None:
