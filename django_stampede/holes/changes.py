@@ -1,6 +1,7 @@
 """Noticing that a template has changed something that another part of it may go on to read."""
 
 import datetime as dt
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
@@ -20,7 +21,11 @@ from django.utils.functional import LazyObject, Promise
 
 from django_stampede.holes.giving_up import Placeholder
 from django_stampede.holes.outline import location_of
+from django_stampede.hooks import private
+from django_stampede.hooks.instances import plain_state
 from django_stampede.hooks.objects import unwatched
+from django_stampede.hooks.variables import current_values, thread_dicts
+from django_stampede.visitor.inputs import is_covered
 
 _DEPTH = 4
 _ITEMS_LOOKED_AT = 200
@@ -80,11 +85,71 @@ def has_changed(row: Model, before: Mapping[str, object]) -> bool:
         if earlier is value or name.startswith("_"):
             continue
         if earlier is _ABSENT:
-            if not hasattr(type(getattr_static(type(row), name, None)), "__get__"):
+            if not _is_property(type(row), name):
                 return True
         elif earlier != value:  # reading a file field wraps its name in an equal object
             return True
     return False
+
+
+def is_container_or_row(value: object) -> bool:
+    return issubclass(type(value), (list, dict, set, Model))
+
+
+class Contents:
+    """What a container or a row holds, or which attributes a plain object has."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self._before: Any
+        if issubclass(type(value), Model):
+            self._before = vars(value).copy()
+        elif is_container_or_row(value):
+            self._before = state_of(value)
+        else:
+            self._before = _names_in(value)
+
+    def has_changed(self) -> bool:
+        value = self._value
+        if issubclass(type(value), Model):
+            return has_changed(value, self._before)
+        now = state_of(value) if is_container_or_row(value) else _names_in(value)
+        return bool(now != self._before)
+
+
+def _names_in(value: object) -> set[str]:
+    """Apart from those of cached properties."""
+    names = (plain_state(value) or ()) if can_change(value) else ()
+    return {name for name in names if not _is_property(type(value), name)}
+
+
+def _is_property(kind: type, name: str) -> bool:
+    member = getattr_static(kind, name, None)
+    return hasattr(type(member), "__get__") and type(member) is not FunctionType
+
+
+class Variables:
+    """The site's thread-locals and context variables at one point."""
+
+    def __init__(self, scope: object = None) -> None:
+        self._dicts = thread_dicts(scope)
+        self._before = current_values(self._dicts)
+
+    def changed(self, *, with_objects: bool = False) -> list[str]:
+        """By default, an object other than a row is taken for a library's cache or connection."""
+        names = []
+        for name, value in current_values(self._dicts).items():
+            counts = with_objects or issubclass(type(value), Model) or not has_identity(value)
+            if counts and self._before.get(name) is not value and not is_covered(name):
+                names.append(name)
+        return names
+
+
+def has_component(text: object) -> bool:
+    """django-components finishes these in the whole page's text, and adds their CSS and JS."""
+    if "django_components" not in sys.modules or not isinstance(text, str):
+        return False
+    return any(marker in text for marker in private.COMPONENT_MARKERS)
 
 
 def holds_shared_state(layers: Iterable[Mapping[Any, object]]) -> bool:

@@ -10,37 +10,36 @@ page may be stored is for the watch to say, as with any other render.
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from functools import wraps
+from contextlib import ExitStack
+from functools import partial, wraps
 from typing import Any, NamedTuple, NoReturn, Self
 
-from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.template import Context, Node, Template
 from django.utils.functional import SimpleLazyObject
 
 from django_stampede.core.capture import Capture, open_captures
-from django_stampede.holes import arguments, changes, deferring, locating, outline
-from django_stampede.holes.collector import HoleCollector, is_on_any_request, renders_response
+from django_stampede.holes import changes, deferring, locating, outline
+from django_stampede.holes.collector import HoleCollector, renders_response
 from django_stampede.holes.deferring import Candidate
 from django_stampede.holes.facts import Fact, Facts
-from django_stampede.holes.learned import ABSENT, name_of, peek
+from django_stampede.holes.learned import name_of, peek
 from django_stampede.holes.node import NoCacheNode
 from django_stampede.holes.outline import Numbering
 from django_stampede.holes.personal import (
-    FROM_PROCESSORS,
     PersonalVariables,
     Withheld,
     variables_in,
 )
+from django_stampede.holes.processors import Processors
 from django_stampede.holes.scope import Layer, root_of
 from django_stampede.holes.stored import CannotFill, Holes, LearnedHole, LearnedPage
+from django_stampede.holes.view_setup import SetsVariable, ViewSetup
 from django_stampede.hooks import events, objects, private, templates
 from django_stampede.hooks.stack import objects_being_memoized
 from django_stampede.hooks.templates import Processor, StopRender
-from django_stampede.hooks.variables import current_values, thread_dicts
 from django_stampede.visitor.audience import keeps_some_out
-from django_stampede.visitor.inputs import Input, Read, is_covered
+from django_stampede.visitor.inputs import Input, Read
 
 # Each look for lazy objects walks the call stack.
 _MAX_LOOKS_FOR_LAZY = 200
@@ -123,8 +122,8 @@ class Learner:
         self._defers = defers
         self._undo = ExitStack()
         self._personal = PersonalVariables(request)
-        self._thread_dicts = thread_dicts(vars(request).get("scope"))
-        self._variables_before = current_values(self._thread_dicts)
+        self._processors = Processors(known, self._personal, self._stop)
+        self._setup = ViewSetup(request)
 
         self._renders = 0  # of templates into a response
         self._page = ""
@@ -155,10 +154,6 @@ class Learner:
         self._run_in_place: set[int] = set()
         self._stateful_tags: set[str] = set()  # those that ran in place, and kept state
         self._needed: set[str] = set()  # the processors' variables that holes need
-        self._skipped: list[str] = []
-        self._states: dict[str, object] = {}  # of the processors' variables, as they were given
-        self._changed: set[str] = set()
-        self._request_values: dict[str, object] = {}
         self._engine = ""
 
     def __enter__(self) -> Self:
@@ -191,97 +186,61 @@ class Learner:
         self._is_hopeless = True
         self._obstacles[obstacle[:1].upper() + obstacle[1:]] = None
 
+    def _give_up_for(self, error: CannotFill) -> None:
+        if isinstance(error, SetsVariable):
+            # As a fact, since a thread that still has the value will show no change.
+            self._refusals.add(Fact("never", self._page, self._page))
+        self._give_up_on_page(str(error))
+
     # Context processors
 
     def processors(self, template: Template) -> Sequence[Processor]:
-        self._page = Numbering.of(template).name
         self._thread = threading.get_ident()
         try:
+            if not isinstance(template, Template):
+                raise CannotFill("its view renders only a partial of a template")
+            self._page = Numbering.of(template).name
             self._engine = locating.engine_alias(template.engine)
             locating.template_with(template.engine, locating.source_of(template))
             if self._known.about("never", self._page):
                 raise CannotFill("its holes would lack something that its view sets up")
-            self._note_view_state()
+            self._setup.note_view(self._collector.rows.add if self._defers else id)
         except CannotFill as error:
-            self._give_up_on_page(str(error))
+            self._give_up_for(error)
             self._defers = False
-        return [self._watched(each) for each in template.engine.template_context_processors]
+        processors = template.engine.template_context_processors
+        # Django names a processor in its error if the output is no dict.
+        return [wraps(each)(partial(self._run, each)) for each in processors]
 
-    def _note_view_state(self) -> None:
-        """A hit runs holes and processors with no view before them."""
-        before = self._personal.attributes_before
-        for name in self._attributes_set():
-            value = vars(self._request)[name]
-            add_row = self._collector.rows.add if self._defers else id
-            # With an underscore it is taken for a memo, which a hit can make for itself.
-            if not (name.startswith("_") and changes.has_identity(value)):
-                with suppress(arguments.Unstorable):
-                    self._request_values[name] = arguments.encode(value, add_row)
-            if before.get(name) is not None and name not in self._request_values:
-                raise CannotFill(f"its view replaces request.{name}")
-        self._check_variables()
-
-    def _check_variables(self) -> None:
-        for name, value in current_values(self._thread_dicts).items():
-            # Any other object is taken for a library's cache or connection.
-            is_data = issubclass(type(value), Model) or not changes.has_identity(value)
-            if is_data and self._variables_before.get(name) is not value and not is_covered(name):
-                # As a fact, since a thread that still has the value will show no change.
-                self._refusals.add(Fact("never", self._page, self._page))
-                raise CannotFill(f"it sets the thread-local or context variable {name}")
-
-    def _attributes_set(self) -> list[str]:
-        before = self._personal.attributes_before
-        changed = (n for n, v in vars(self._request).items() if before.get(n, ABSENT) is not v)
-        return [name for name in changed if not (is_on_any_request(name) or is_covered(name))]
-
-    def _watched(self, processor: Processor) -> Processor:
+    def _run(self, processor: Processor, request: HttpRequest) -> object:
         name = name_of(processor)
-
-        @wraps(processor)
-        def run(request: HttpRequest) -> object:
-            names = self._known.about("gives", name)
-            if self._defers and self._known.about("eager", name):
-                self._skipped.append(name)
-                self._personal.add_from_processor(names)
-                return {each: self._withheld("processor", each) for each in names}
-            frame = _Frame(None, None, self._position())
-            self._stack.append(frame)
-            try:
-                output = processor(request)
-            finally:
-                self._stack.pop()
-            if frame.is_personal and isinstance(output, Mapping):
-                self._facts.add(Fact("eager", name))
-                self._facts.update(Fact("gives", name, each) for each in output)
-                self._personal.add_from_processor([*names, *output])
-                self._propose(f"the context processor {name}", frame)
-            elif self._defers and isinstance(output, Mapping) and not name.startswith("django."):
-                changeable = (each for each in output if changes.can_change(output[each]))
-                self._states |= {each: changes.state_of(output[each]) for each in changeable}
-            return output
-
-        return run
+        if self._defers and self._processors.is_eager(name):
+            return self._processors.skip(name)
+        frame = _Frame(None, None, self._position())
+        self._stack.append(frame)
+        try:
+            output = processor(request)
+        finally:
+            self._stack.pop()
+        if frame.is_personal and isinstance(output, Mapping):
+            self._facts.update(self._processors.note_eager(name, output))
+            self._propose(f"the context processor {name}", frame)
+        elif self._defers and isinstance(output, Mapping):
+            self._processors.note_shared(name, output)
+        return output
 
     def begin(self, context: Context) -> None:
         self._root = root_of(context)
-        processed = self._personal.processed = private.processor_output(context) or {}
-        kept_for_holes = [name for name in self._known.about("gives", "") if name in processed]
-        self._personal.add_from_processor(kept_for_holes)
-        if self._defers:
-            processed.update({name: self._withheld("processor", name) for name in kept_for_holes})
-            processed[FROM_PROCESSORS] = True
+        self._setup.note_processors()
+        self._processors.begin(private.processor_output(context) or {}, defers=self._defers)
 
     def end(self) -> None:
         self._thread = None
-        for name, state in self._states.items():
-            value = self._personal.processed.get(name)
-            if type(value) is not Withheld and changes.state_of(value) != state:
-                self._changed.add(name)
+        self._processors.end()
         try:
-            self._check_variables()
+            self._setup.check_variables()
         except CannotFill as error:
-            self._give_up_on_page(str(error))
+            self._give_up_for(error)
 
     # Reads and look-ups
 
@@ -293,6 +252,8 @@ class Learner:
         """Is told of each read of the request, and not only of the first."""
         if self._all_reads.get(each, (None,))[0] is not read:
             self._all_reads[each] = read, keeps_some_out(each, read)
+        if each.kind == "attribute":
+            self._personal.attributes_read.add(each.name)
         frame = self._frame()
         if frame is None:
             self._reads_elsewhere.add(each)
@@ -327,9 +288,6 @@ class Learner:
             self._stop()
         if self._personal.is_personal(layers, name):
             frame.is_personal = frame.uses_personal = True
-
-    def _withheld(self, *reference: object) -> Withheld:
-        return Withheld(reference, self._stop)
 
     def _stop(self) -> NoReturn:
         """The shared part needs a value that it does not have, so it cannot go on."""
@@ -366,7 +324,7 @@ class Learner:
         if self._defers:
             self._note_state_kept_by(frame.node, frame.context)
         is_wanted = frame.is_personal or (frame.is_weak and outline.is_cheap(frame.node))
-        if is_wanted and not self._quietly(self._learn, frame) and frame.is_personal:
+        if is_wanted and not self._quietly(self._learn, frame, text) and frame.is_personal:
             if outer:
                 outer.is_personal = True
                 outer.uses_personal |= frame.uses_personal
@@ -438,7 +396,7 @@ class Learner:
     def _exports_of(self, node: Node, name: str) -> set[str]:
         return outline.variables_set_by(node).union(self._known.about("sets", name))
 
-    def _learn(self, frame: _Frame) -> str:
+    def _learn(self, frame: _Frame, text: str | None) -> str:
         """Propose the node that has just run. Gives its name, or nothing if it cannot be a hole."""
         node = frame.node
         context = frame.context
@@ -446,6 +404,8 @@ class Learner:
             top = context.dicts[-1]
             if len(context.dicts) != frame.depth or not isinstance(top, dict):
                 raise CannotFill("it leaves a layer on the context")
+            if changes.has_component(text):
+                raise CannotFill("it renders a django-components component")
             candidate, name = self._candidate(node, context, frame.before)
             variables = candidate.variables
             lookups = self._lookups[frame.start.lookups :]
@@ -505,7 +465,7 @@ class Learner:
             self._with_state.add(id(node))
         self._needed |= needs if sees_processors else set()
         for each in exports:
-            top[each] = self._withheld("hole", number, each)
+            top[each] = Withheld(("hole", number, each), self._stop)
             self._personal.names.add(each)
         return marker
 
@@ -518,7 +478,11 @@ class Learner:
         is_whole = isinstance(result, HttpResponse) and result.status_code == 200
         if is_whole and not self._is_untouched(result):
             self._give_up_on_page("its view works on the rendered text")
-        has_deferred = bool(self._markers or self._skipped)
+        try:
+            self._setup.check_language()
+        except CannotFill as error:
+            self._give_up_for(error)
+        has_deferred = bool(self._markers or self._processors.skipped)
         is_spoiled = self._was_stopped or (has_deferred and (self._is_hopeless or not is_whole))
         if has_deferred and not (is_spoiled or self._proposals):
             is_spoiled = self._learn_from_markers(str(self._contents[0]))
@@ -533,7 +497,7 @@ class Learner:
             self._proposals,
             list(self._obstacles),
             self._defers,
-            {*self._deferred.values(), *self._skipped},
+            {*self._deferred.values(), *self._processors.skipped},
             is_spoiled or (has_deferred and bool(self._proposals)),
         )
 
@@ -541,7 +505,7 @@ class Learner:
         """For a spoiled render, so that nothing takes its markers for a mistake of the site's."""
         self._collector.markers.forget_after(0)
         self._markers.clear()
-        self._skipped.clear()
+        self._processors.skipped.clear()
 
     def _is_untouched(self, response: Any) -> bool:
         is_set_once = len(self._contents) == 1
@@ -553,30 +517,31 @@ class Learner:
         mixed = [self._deferred[node] for node in self._with_state & self._run_in_place]
         self._facts.update(Fact("never", name, self._page) for name in mixed)
         # The shared part has changed these, so a hit would give the holes others.
-        changed = self._changed & self._needed
+        changed = self._processors.changed & self._needed
         self._facts.update(Fact("gives", "", name) for name in changed)
         return bool(mixed or changed) or any(text.count(marker) != 1 for marker in self._markers)
 
     def add_to(self, holes: Holes, inputs: Collection[Input]) -> Holes:
         """With what a hit needs to know of the page. `inputs` are what the shared part read."""
-        if not (self._markers or self._skipped):
+        skipped = self._processors.skipped
+        if not (self._markers or skipped):
             return holes
         looked_up = {name for name, _ in self._lookups if isinstance(name, str)}
         # A stored fragment tells of its look-ups through the inputs.
         looked_up.update(name for kind, name in inputs if kind == "variable")
-        was_set = set(self._attributes_set())
+        values = self._setup.values()
         read = {name for kind, name in inputs if kind == "attribute" and name.isidentifier()}
         page = LearnedPage(
             name=self._page,
             engine=self._engine,
-            skipped=self._skipped,
-            looked_up=sorted(looked_up - self._personal.from_processors) if self._skipped else (),
-            withheld=sorted(self._changed),
-            shared_objects=sorted((looked_up & self._states.keys()) - self._changed),
-            request_values=self._request_values,
-            request_memos=sorted(was_set - self._request_values.keys()),
-            attributes_read=sorted(name for name in read - was_set if not name.startswith("_")),
+            skipped=skipped,
+            looked_up=sorted(looked_up - self._personal.from_processors) if skipped else (),
+            withheld=sorted(self._processors.changed),
+            shared_objects=self._processors.shared_objects(looked_up),
+            request_values=values,
+            request_memos=self._setup.memos(),
+            attributes_read=self._setup.not_for_holes_to_change(read),
             stateful_tags=sorted(self._stateful_tags),
         )
-        unknown = [name for name in holes.request_attributes if name not in self._request_values]
+        unknown = sorted({*holes.request_attributes, *self._setup.unsteady()} - values.keys())
         return holes._replace(learned=page, request_attributes=unknown)

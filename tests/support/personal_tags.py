@@ -2,15 +2,19 @@
 
 import hashlib
 import itertools
+import threading
 
 from django.contrib import messages
+from django.core.exceptions import PermissionDenied
 from django.template import Library, Node
 from django.template.loader import get_template
+from django.utils import timezone, translation
 from django.utils.functional import SimpleLazyObject
 
 register = Library()
 # Each use of {% ring %} by a real visitor or a replay, as the request's X-Visitor.
 rung = []
+local = threading.local()
 
 
 @register.simple_tag(takes_context=True)
@@ -21,7 +25,7 @@ def whoami(context):
 @register.simple_tag(takes_context=True)
 def for_members(context, name):
     """It looks a variable up only for some visitors, and its source does not name that."""
-    return context.get(name, "") if context.request.user.is_authenticated else ""
+    return str(context.get(name, "")) if context.request.user.is_authenticated else ""
 
 
 @register.simple_tag(takes_context=True)
@@ -83,6 +87,54 @@ def render_apart(context, name):
     return get_template(name).render(context.flatten()).upper()
 
 
+@register.simple_tag
+def put(target, name, value):
+    setattr(target, name, value)
+    return ""
+
+
+@register.simple_tag
+def append(target):
+    target.append("more")
+    return ""
+
+
+@register.simple_tag(takes_context=True)
+def once(context):
+    """As a tag that prints its script only the first time in a response."""
+    was_shown = getattr(context.request, "_was_shown", False)
+    context.request._was_shown = True
+    return "" if was_shown else "<script>"
+
+
+@register.simple_tag
+def activate_zone():
+    timezone.activate("Asia/Tokyo")
+    return ""
+
+
+@register.simple_tag
+def activate_language():
+    translation.activate("de")
+    return ""
+
+
+@register.simple_tag(takes_context=True)
+def keep_name(context):
+    local.kept = str(context.request.user)
+    return ""
+
+
+@register.simple_tag
+def kept():
+    return str(getattr(local, "kept", ""))
+
+
+@register.simple_tag
+def refuse():
+    raise PermissionDenied
+
+
 @register.inclusion_tag("card.html", takes_context=True)
 def card(context, n):
     return {"n": n, "request": context.request, "who": context.get("user")}
@@ -117,6 +169,21 @@ def unread(request):
 
 def theme(request):
     return {"theme": request.COOKIES.get("secret", "plain")}
+
+
+def members_zone(request):
+    if request.user.is_authenticated:
+        activate_zone()
+    return {}
+
+
+def preferences(request):
+    local.kept = {"name": str(request.user)}
+    return {}
+
+
+def answer(request):
+    return {"answer": translation.gettext("Yes" if request.user.is_authenticated else "No")}
 
 
 def helpers(request):
