@@ -42,8 +42,14 @@ def layer_with(layers: Sequence[Any], name: object) -> Layer | None:
 
 
 def peek(layers: Sequence[Any], name: object) -> Any:
-    layer = layer_with(layers, name)
-    return dict.__getitem__(layer, name) if isinstance(layer, dict) else ABSENT
+    """The value in that layer, unless it is no dict. Each look-up of each miss comes here."""
+    for layer in reversed(layers):
+        if not isinstance(layer, dict):
+            if name in layer:
+                break
+        elif dict.__contains__(layer, name):
+            return dict.__getitem__(layer, name)
+    return ABSENT
 
 
 class LearnedFilling:

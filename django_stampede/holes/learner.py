@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.template import Context, Node, Template
+from django.template.defaulttags import ForNode
 from django.utils.functional import SimpleLazyObject
 
 from django_stampede.core.capture import Capture, open_captures
@@ -43,6 +44,9 @@ from django_stampede.visitor.inputs import Input, Read
 
 # Each look for lazy objects walks the call stack.
 _MAX_LOOKS_FOR_LAZY = 200
+# A loop with more holes than this becomes one hole, unless it has this many nodes for each.
+MAX_SMALL_HOLES = 50
+NODES_WORTH_A_HOLE = 4
 
 
 class Proposal(NamedTuple):
@@ -72,35 +76,31 @@ class Lesson(NamedTuple):
         return self.has_news and Fact("never", self.page, self.page) in self.facts
 
 
-class _Position(NamedTuple):
-    """How long the learner's lists were at some point."""
-
-    reads: int
-    lookups: int
-    proposals: int
-    queries: int
-
-
 class _Frame:
-    """A node that is being rendered."""
+    """A node that is being rendered. Each node of each miss gets one, so making it does little."""
 
-    __slots__ = (
-        "before", "context", "depth", "is_direct", "is_personal", "is_weak", "node", "obstacle",
-        "start", "uses_personal",
-    )  # fmt: skip
+    is_personal = False
+    is_direct = False  # it read the visitor by itself, as it will in any page
+    is_weak = False  # it asked for something that few visitors may have
+    uses_personal = False  # a variable, so it must become a hole or be inside one
+    obstacle = ""  # why the node that the read came from is no hole
+    depth = 0  # of the context
+    before: Layer = {}  # the context's last layer, as it was
 
-    def __init__(self, node: Any, context: Any, start: _Position) -> None:
+    def __init__(self, node: Any, context: Any, learner: "Learner") -> None:
         self.node: Node = node
         self.context: Context = context
-        self.start = start
-        self.depth = len(context.dicts) if context else 0
-        top = context.dicts[-1] if context else None
-        self.before: Layer = dict.copy(top) if isinstance(top, dict) else {}
-        self.is_personal = False
-        self.is_direct = False  # it read the visitor by itself, as it will in any page
-        self.is_weak = False  # it asked for something that few visitors may have
-        self.uses_personal = False  # a variable, so it must become a hole or be inside one
-        self.obstacle = ""  # why the node that the read came from is no hole
+        # How far the learner had got.
+        self.nodes_before = learner._nodes_run
+        self.reads_before = len(learner._reads)
+        self.lookups_before = len(learner._lookups)
+        self.proposals_before = len(learner._proposals)
+        self.queries_before = len(learner._queries)
+        if context is not None:
+            self.depth = len(context.dicts)
+            top = context.dicts[-1]
+            if isinstance(top, dict):
+                self.before = dict.copy(top)
 
 
 class Learner:
@@ -131,6 +131,10 @@ class Learner:
         self._thread: int | None = None  # set while the template renders
         self._stack: list[_Frame] = []
         self._templates: dict[int, Template] = {}  # by the id of their origin
+        self._last_template: Template | None = None
+        self._last_context: Context | None = None
+        self._nodes_run = 0
+        self._queries = capture.tracer.queries if capture.tracer else ()
         self._contents: list[object] = []  # what responses were given since the template's render
 
         self._reads: list[Input] = []  # apart from those in holes
@@ -161,6 +165,8 @@ class Learner:
         self._undo.callback(events.context_made.remove, self._on_context)
         events.content_set.append(self._on_content)
         self._undo.callback(events.content_set.remove, self._on_content)
+        events.content_read.append(self._on_content_read)
+        self._undo.callback(events.content_read.remove, self._on_content_read)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -181,6 +187,11 @@ class Learner:
     def _on_content(self, value: object) -> None:
         if self._root is not None and self._thread is None and self._is_ours():
             self._contents.append(value)
+
+    def _on_content_read(self) -> None:
+        """A view that measures, hashes or keeps the text would get markers in place of holes."""
+        if self._contents and self._is_ours():
+            self._give_up_on_page("its view works on the rendered text")
 
     def _give_up_on_page(self, obstacle: str) -> None:
         self._is_hopeless = True
@@ -216,7 +227,7 @@ class Learner:
         name = name_of(processor)
         if self._defers and self._processors.is_eager(name):
             return self._processors.skip(name)
-        frame = _Frame(None, None, self._position())
+        frame = _Frame(None, None, self)
         self._stack.append(frame)
         try:
             output = processor(request)
@@ -279,14 +290,14 @@ class Learner:
             frame.is_personal = frame.is_direct = True
 
     def looked_up(self, layers: Sequence[Any], name: Any) -> None:
-        frame = self._frame()
-        if frame is None:
+        if not (self._stack and self._thread == threading.get_ident()):
             return
         value = peek(layers, name)
         self._lookups.append((name, value))
         if type(value) is Withheld:
             self._stop()
-        if self._personal.is_personal(layers, name):
+        if name in self._personal.names and self._personal.is_personal(layers, name):
+            frame = self._stack[-1]
             frame.is_personal = frame.uses_personal = True
 
     def _stop(self) -> NoReturn:
@@ -306,16 +317,19 @@ class Learner:
             return False
         if self._was_stopped:
             return ""
-        templates.watch_lookups(context)
+        if context is not self._last_context:
+            self._last_context = context
+            templates.watch_lookups(context)
         template = context.render_context.template
-        if isinstance(template, Template):
-            self._templates[id(template.origin)] = template
+        if template is not self._last_template and isinstance(template, Template):
+            self._last_template = self._templates[id(template.origin)] = template
         if self._defers:
             marker = self._is_wanted(node, context) and self._quietly(self._defer, node, context)
             if marker:
                 return marker
             self._run_in_place.add(id(node))
-        self._stack.append(_Frame(node, context, self._position()))
+        self._stack.append(_Frame(node, context, self))
+        self._nodes_run += 1
         return True
 
     def leave(self, text: str | None) -> bool:
@@ -323,6 +337,8 @@ class Learner:
         outer = self._stack[-1] if self._stack else None
         if self._defers:
             self._note_state_kept_by(frame.node, frame.context)
+        if len(self._proposals) > MAX_SMALL_HOLES and self._has_too_many_holes(frame):
+            frame.is_personal = frame.uses_personal = True  # one hole for all of it, or none at all
         is_wanted = frame.is_personal or (frame.is_weak and outline.is_cheap(frame.node))
         if is_wanted and not self._quietly(self._learn, frame, text) and frame.is_personal:
             if outer:
@@ -333,6 +349,13 @@ class Learner:
                 self._obstacles[frame.obstacle] = None
                 self._is_hopeless |= frame.uses_personal
         return outer is None
+
+    def _has_too_many_holes(self, frame: _Frame) -> bool:
+        """Whether setting up each of this loop's holes would cost more than its other nodes do."""
+        holes = len(self._proposals) - frame.proposals_before
+        nodes = self._nodes_run - frame.nodes_before
+        is_loop = type(frame.node) is ForNode
+        return is_loop and holes > MAX_SMALL_HOLES and nodes < holes * NODES_WORTH_A_HOLE
 
     def _note_state_kept_by(self, node: Node, context: Context) -> None:
         state = context.render_context.dicts
@@ -408,7 +431,7 @@ class Learner:
                 raise CannotFill("it renders a django-components component")
             candidate, name = self._candidate(node, context, frame.before)
             variables = candidate.variables
-            lookups = self._lookups[frame.start.lookups :]
+            lookups = self._lookups[frame.lookups_before :]
             seen = {n for n, value in lookups if variables.get(n, self) is value}
             assigned = {n for n, value in dict.items(top) if frame.before.get(n, self) is not value}
             if not all(type(each) is str for each in assigned):
@@ -432,15 +455,9 @@ class Learner:
         return name
 
     def _propose(self, location: str, frame: _Frame) -> None:
-        start = frame.start
-        del self._reads[start.reads :]
-        del self._proposals[start.proposals :]
-        self._proposals.append(Proposal(location, slice(start.queries, self._position().queries)))
-
-    def _position(self) -> _Position:
-        tracer = self._capture.tracer
-        queries = len(tracer.queries) if tracer else 0
-        return _Position(len(self._reads), len(self._lookups), len(self._proposals), queries)
+        del self._reads[frame.reads_before :]
+        del self._proposals[frame.proposals_before :]
+        self._proposals.append(Proposal(location, slice(frame.queries_before, len(self._queries))))
 
     def _defer(self, node: Node, context: Context) -> str:
         """Its marker, or nothing if it cannot stand alone here."""

@@ -59,3 +59,5 @@ variable_read: list[Callable[[str], None]] = []
 context_made: list[Callable[[Context], None]] = []
 # With what is assigned to any response's content.
 content_set: list[Callable[[object], None]] = []
+# When any response is asked for its content.
+content_read: list[Callable[[], None]] = []

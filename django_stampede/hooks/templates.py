@@ -112,7 +112,12 @@ def _content(original: Any) -> property:
             listener(value)
         original.fset(response, value)
 
-    return property(original.fget, set_content)
+    def get_content(response: HttpResponse) -> object:
+        for listener in tuple(events.content_read):
+            listener()
+        return original.fget(response)
+
+    return property(get_content, set_content)
 
 
 PATCHES = (
@@ -133,16 +138,12 @@ def watch_lookups(context: Context) -> None:
         context.__class__ = _watched_context(type(context))
 
 
-def _announce(layers: Sequence[Any], name: object) -> None:
-    watcher = _watcher.get()
-    if watcher is not None:
-        watcher.looked_up(layers, name)
-
-
-def _announcing(base: type, layers_of: Callable[[Any], Sequence[Any]]) -> dict[str, object]:
+def _announcing(base: type, *, has_layers: bool) -> dict[str, object]:
     def announcing(method: Any) -> object:
-        def look_up(self: object, key: object, *args: object, **kwargs: object) -> object:
-            _announce(layers_of(self), key)
+        def look_up(self: Any, key: object, *args: object, **kwargs: object) -> object:
+            watcher = _watcher.get()
+            if watcher is not None:
+                watcher.looked_up(self.dicts if has_layers else (self,), key)
             return method(self, key, *args, **kwargs)
 
         return look_up
@@ -155,7 +156,7 @@ def _announcing(base: type, layers_of: Callable[[Any], Sequence[Any]]) -> dict[s
 _FlatContext = type(
     "dict",
     (dict,),
-    _announcing(dict, lambda flat: (flat,)) | {"__reduce__": lambda flat: (dict, (dict(flat),))},
+    _announcing(dict, has_layers=False) | {"__reduce__": lambda flat: (dict, (dict(flat),))},
 )
 
 
@@ -184,6 +185,6 @@ def _watched_context(base: Any) -> type:
                 _watcher.reset(token)
                 watcher.end()
 
-    members = _announcing(base, lambda context: context.dicts)
+    members = _announcing(base, has_layers=True)
     members |= {"flatten": flatten, "bind_template": bind_template, "stampede_is_watched": True}
     return type(base.__name__, (base,), members)

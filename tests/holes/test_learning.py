@@ -157,6 +157,22 @@ def test_a_tag_with_state_may_run_in_a_hole_and_outside_it(site, ann, guest, tag
     guest.hits()
 
 
+@pytest.mark.parametrize(
+    ("rows", "more", "lines"),
+    [
+        (list(range(60)), "", ["page.html, line 1"]),
+        (range(60), "", []),  # it cannot be stored, so the loop cannot be a hole
+        (range(60), "{{ row }}" * 3, ["page.html, line 2"]),
+        (range(9), "", ["page.html, line 2"]),
+    ],
+)
+def test_many_small_holes_in_a_loop_are_one_hole_or_none(site, ann, rows, more, lines):
+    source = f"{{% for row in rows %}}\n{{{{ user }}}}{more}{{% endfor %}}"
+    serve(site, source, lambda: {"rows": rows})
+    assert ann.hits(2) == [False, bool(lines)]
+    assert [line for view in holes_by_view().values() for line in view] == lines
+
+
 def shout(request):
     response = render(request, "page.html")
     response.content = response.content.replace(b"bob", b"BOB")
@@ -166,6 +182,12 @@ def shout(request):
 def append(request):
     response = render(request, "page.html")
     response.write(len(response.content))
+    return response
+
+
+def measure(request):
+    response = render(request, "page.html")
+    response["X-Length"] = len(response.content)
     return response
 
 
@@ -179,6 +201,7 @@ def with_thread_local(request):
     [
         shout,
         append,
+        measure,
         with_thread_local,
         lambda request: HttpResponse(render_to_string("page.html", {}, request)),
         lambda request: render(request, "page.html", {"title": str(request.user)}),

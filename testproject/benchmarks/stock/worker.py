@@ -106,7 +106,7 @@ def listing(request, number, template="list.html"):
 
 def holes(request):
     runs["view"] += 1
-    return render(request, "holes.html", {"rows": range(500)})
+    return render(request, "holes.html", {"rows": list(range(500))})
 
 
 def grown(request, number):
