@@ -19,7 +19,7 @@ from django_stampede.holes.outline import Numbering
 from django_stampede.holes.personal import FROM_PROCESSORS, PersonalVariables, Reference
 from django_stampede.holes.scope import root_of
 from django_stampede.holes.stored import CannotFill, NodeHole, StoredArgument
-from django_stampede.hooks.stack import frames
+from django_stampede.hooks.stack import running_code
 
 _ALWAYS_THERE = {"True": True, "False": False, "None": None}
 _RESOLVING = FilterExpression.resolve.__code__
@@ -47,11 +47,10 @@ def why_text_may_change(around: Sequence[Node]) -> str:
     functions = {
         getattr(node.func, "__code__", None) for node in around if type(node) is InclusionNode
     }
-    resolving = 0
-    for _, frame in frames():
-        resolving += frame.f_code is _RESOLVING
-        if frame.f_code in functions:
-            return "a tag's function renders it"
+    running = running_code()
+    if any(function in running for function in functions):
+        return "a tag's function renders it"
+    resolving = running.count(_RESOLVING)
     return "its text is a value" if resolving != sum(map(outline.is_block_super, around)) else ""
 
 
@@ -66,8 +65,8 @@ def variables_named_by(candidate: Candidate) -> tuple[set[str], bool]:
         blocks.add(block.name)
     versions: Any = context.render_context.get(BLOCK_CONTEXT_KEY)
     if blocks and versions:
-        others = [each for name in blocks for each in versions.blocks.get(name, ())]
-        names |= outline.outline_of(others, template.engine).variables
+        for other in (each for name in blocks for each in versions.blocks.get(name, ())):
+            names |= outline.variables_in_block(other, template.engine)
 
     if found.cycles:
         everywhere = outline.outline_of(template.nodelist, template.engine).cycles
@@ -117,7 +116,7 @@ def describe(
             continue
         if not isinstance(name, str):
             raise CannotFill("a variable around it has no name")
-        reference = personal.reference_to(value)
+        reference = personal.reference_to(name, value)
         if reference:
             references[name] = reference
         elif collector is None and personal.is_personal(context.dicts, name):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from django.template import Engine, Node, Template, TemplateDoesNotExist, TemplateSyntaxError
 from django.template import defaulttags as tags
@@ -36,6 +37,7 @@ _ARGUMENT_HOLDERS = ("django.template.smartif", "django.template.defaulttags", "
 _SETS = re.compile(r"\sas\s+(\w+)(?:\s+silent)?$|\sasvar\s+(\w+)")
 _NODES = "stampede.nodes"
 _MAX_INCLUDES = 50
+_block_variables: WeakKeyDictionary[BlockNode, frozenset[str]] = WeakKeyDictionary()
 
 
 class Numbering:
@@ -139,6 +141,12 @@ def outline_of(nodes: Iterable[Node], engine: Engine, *, with_children: bool = T
             included.add(name)
             waiting += ((child, False) for child in _nodes_of(name, engine))
     return Outline(frozenset(variables), frozenset(blocks), tuple(cycles), has_language_tag)
+
+
+def variables_in_block(block: BlockNode, engine: Engine) -> frozenset[str]:
+    if block not in _block_variables:
+        _block_variables[block] = outline_of([block], engine).variables
+    return _block_variables[block]
 
 
 def _parts_of(value: Any, depth: int = 0) -> Iterator[str | Node]:

@@ -4,7 +4,10 @@ A variable is *personal* if an eager context processor gives it, or a hole sets 
 one up is a hole too. In a render that puts holes off it has no value, and a `Withheld` stands in.
 """
 
-from collections.abc import Callable, Collection, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from itertools import compress
 from typing import Any, NoReturn
 
 from django.http import HttpRequest
@@ -82,7 +85,7 @@ class PersonalVariables:
                 break
         return False
 
-    def reference_to(self, value: object) -> Reference | None:
+    def reference_to(self, variable: str, value: object) -> Reference | None:
         """None for a value that a hit does not have by itself."""
         if type(value) is Withheld:
             return object.__getattribute__(value, "_reference")  # type: ignore[no-any-return]
@@ -90,11 +93,12 @@ class PersonalVariables:
             return "request", ""
         if not changes.has_identity(value):
             return None
-        for name, given in self.processed.items():
-            if given is value:
-                return "processor", name
-        for name, attribute in self.attributes_before.items():
-            if attribute is value and self._may_be_from_request(name):
+        if self.processed.get(variable, self) is value:
+            return "processor", variable
+        for name in _names_of(value, self.processed):
+            return "processor", name
+        for name in _names_of(value, self.attributes_before):
+            if self._may_be_from_request(name):
                 return "request", name
         return None
 
@@ -102,6 +106,11 @@ class PersonalVariables:
         """If not, the view has it from elsewhere, and other requests may have another there."""
         is_unwatched = is_covered(name) or is_on_any_request(name) or name == private.MESSAGES
         return is_unwatched or name in self.attributes_read
+
+
+def _names_of(value: object, named: Layer) -> Iterator[str]:
+    """Each hole asks this of each variable around it, so the loop is not in Python."""
+    return compress(named, map(partial(operator.is_, value), named.values()))
 
 
 def variables_in(layers: Sequence[Any]) -> dict[Any, Any] | None:

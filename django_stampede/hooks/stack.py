@@ -1,9 +1,9 @@
 """Reading the call stack, which alone tells who is reading a request and where output is going."""
 
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Container, Iterator
+from types import CodeType, FrameType
 
-from django.template import Node, context_processors
+from django.template import Node
 
 from django_stampede.hooks import private
 
@@ -13,11 +13,14 @@ _NOT_FOR_THE_PAGE = frozenset(
         ("logging", "handle"),
         ("sentry_sdk.client", "capture_event"),
         ("structlog._base", "_process_event"),
+        ("django.template.context_processors", "debug"),
         ("django_stampede.visitor.identity", "reason_for_preview"),
     }
 )
+_NAMES_NOT_FOR_THE_PAGE = frozenset(name for _, name in _NOT_FOR_THE_PAGE)
+# The functions that evaluate a lazy object, pass a call on to it, and work out a cached property.
+_MEMOIZING = frozenset({"_setup", "inner", "__get__"})
 GO_BETWEENS = ("django.", "django_stampede.", "collections.", "copy.", "functools.", "asgiref.")
-_DEBUG_PROCESSOR = context_processors.debug.__code__
 
 
 def frames() -> Iterator[tuple[str, FrameType]]:
@@ -28,29 +31,48 @@ def frames() -> Iterator[tuple[str, FrameType]]:
         frame = frame.f_back
 
 
+def running_code() -> list[CodeType]:
+    """From the caller outwards. A template's stack is deep, and this is quicker than `frames`."""
+    found = []
+    frame: FrameType | None = private.current_frame(1)
+    while frame:
+        found.append(frame.f_code)
+        frame = frame.f_back
+    return found
+
+
+def _frames_named(names: Container[str]) -> list[FrameType]:
+    found = []
+    frame: FrameType | None = private.current_frame(1)
+    while frame:
+        if frame.f_code.co_name in names:
+            found.append(frame)
+        frame = frame.f_back
+    return found
+
+
 def calling_line() -> str | None:
     """The site's line, in a template or a file, that is running now.
 
     None beneath logging and error reporting, whose reads do not reach the page.
     """
-    line = ""
+    for frame in _frames_named(_NAMES_NOT_FOR_THE_PAGE):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _NOT_FOR_THE_PAGE:
+            return None
     for module, frame in frames():
         code = frame.f_code
-        if (module, code.co_name) in _NOT_FOR_THE_PAGE or code is _DEBUG_PROCESSOR:
-            return None
-        if line:
-            continue
         if not f"{module}.".startswith(GO_BETWEENS):
-            line = f"{code.co_filename}:{frame.f_lineno}"
-        elif code.co_name == "render_annotated":
-            line = template_line(frame.f_locals["self"])
-    return line or "an unknown line"
+            return f"{code.co_filename}:{frame.f_lineno}"
+        line = code.co_name == "render_annotated" and template_line(frame.f_locals["self"])
+        if line:
+            return line
+    return "an unknown line"
 
 
 def objects_being_memoized() -> Iterator[object]:
     """The lazy objects, and the owners of cached properties, that are being evaluated now."""
-    for module, frame in frames():
-        if module in ("django.utils.functional", "functools"):
+    for frame in _frames_named(_MEMOIZING):
+        if frame.f_globals.get("__name__") in ("django.utils.functional", "functools"):
             variables = frame.f_locals
             owner = variables.get("instance", variables.get("self"))
             if owner is not None:

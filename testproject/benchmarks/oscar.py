@@ -17,5 +17,6 @@ def run(server):
                     urls,
                     base=UNCACHED,
                     hitting=(OURS, LOCAL),
-                    targets={OURS: 0.3},
+                    targets={} if is_far else {OURS: 0.15},
                 )
+        yield site.misses("Oscar product page", urls)

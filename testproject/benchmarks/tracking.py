@@ -1,10 +1,12 @@
-"""What TRACK costs a hit, a query and a write. The client and the server share one core."""
+"""What the patches cost a hit, a query, a write and a template. The client and the server share one core."""
 
 from django.conf import settings
 from django.core.cache import caches
 from django.db import connection, models, transaction
+from django.template import Context, Engine
 from django.test import override_settings
 
+from django_stampede import hooks
 from testproject.benchmarks.measure import Comparison, compare, interleave, timed
 from testproject.benchmarks.site import PAIR
 from tests.support.tracker import commands_sent
@@ -43,11 +45,19 @@ def hits(tables, alias, title):
 
 
 def without_hook(measure):
-    wrappers, connection.execute_wrappers = connection.execute_wrappers, []
+    hooks.uninstall()
     try:
         return measure()
     finally:
-        connection.execute_wrappers = wrappers
+        hooks.install()
+
+
+def templates():
+    """Many small nodes, which is the most that the hook on each can cost."""
+    template = Engine().from_string("{% for n in rows %}{% if n %}{{ n }}{% endif %}{% endfor %}")
+    render = timed(lambda: template.render(Context({"rows": ["row"] * 50})), calls=5)
+    contenders = {"no hook": lambda: without_hook(render), "hook": render}
+    return Comparison("A template of 100 nodes", "µs", interleave(contenders, 401), {"hook": 1.02})
 
 
 def selects(table):
@@ -90,5 +100,6 @@ def run(server):
         yield hits(tables, "default", "Tracked hit, 100 B")
         yield selects(tables[0])
         yield transactions(tables)
+        yield templates()
     with tracking("local"):
         yield hits(tables, "local", "Tracked hit with LOCAL, 100 B")

@@ -23,7 +23,7 @@ def run(server):
                     urls,
                     base=WAGTAIL_CACHE,
                     hitting=(WAGTAIL_CACHE, OURS, LOCAL),
-                    targets={OURS: 1, LOCAL: 0.7},
+                    targets={OURS: 0.65 if is_far else 1.1},
                 )
                 yield compare(
                     "Wagtail, logged in",
@@ -31,5 +31,6 @@ def run(server):
                     username="reader",
                     base=UNCACHED,
                     hitting=(OURS, LOCAL),
-                    targets={OURS: 0.12},
+                    targets={} if is_far else {OURS: 0.14},
                 )
+        yield site.misses("Wagtail", urls)

@@ -12,7 +12,7 @@ from pathlib import Path
 from testproject.benchmarks.link import Link
 from testproject.benchmarks.measure import Comparison, interleave
 from testproject.benchmarks.real_sites import worker
-from testproject.benchmarks.real_sites.contenders import UNCACHED
+from testproject.benchmarks.real_sites.contenders import OURS, UNCACHED
 
 ROUNDS, PATIENCE = 15, 300
 
@@ -48,17 +48,30 @@ class Site:
     def __exit__(self, *exc_info):
         shutil.rmtree(self._folder)
 
+    def _start(self, stack, contenders, url):
+        processes = {}
+        for name in contenders:
+            folder = tempfile.mkdtemp(dir=self._folder)
+            shutil.copytree(self._original, folder, dirs_exist_ok=True)
+            processes[name] = stack.enter_context(process(self._name, name, folder, url))
+        return processes
+
     @contextmanager
     def running(self, contenders, *, is_far):
         with ExitStack() as stack:
             link = stack.enter_context(Link(self._server.port)) if is_far else None
-            processes = {}
-            for name in contenders:
-                folder = tempfile.mkdtemp(dir=self._folder)
-                shutil.copytree(self._original, folder, dirs_exist_ok=True)
-                started = process(self._name, name, folder, (link or self._server).url)
-                processes[name] = stack.enter_context(started)
+            processes = self._start(stack, contenders, (link or self._server).url)
             yield partial(_compare, processes, link)
+
+    def misses(self, title, urls):
+        with ExitStack() as stack:
+            processes = self._start(stack, (UNCACHED, OURS), self._server.url)
+            pages = {name: call(worker.warm, urls, None) for name, call in processes.items()}
+            turns = {
+                name: partial(call, worker.take_turn_of_misses, pages[UNCACHED], name == OURS)
+                for name, call in processes.items()
+            }
+            return Comparison(f"{title}, a miss", "ms", interleave(turns, ROUNDS))
 
 
 def _compare(processes, link, title, urls, *, username=None, base, hitting, targets):

@@ -13,10 +13,12 @@ from django.core.management import call_command
 from django.db import connection
 from django.test import Client
 
+from django_stampede import invalidate_url
 from testproject.benchmarks.browser import visit
 from tests.sites.harness import comparable
 
 TURN_SECONDS = 0.05
+MEMBERS = {"wagtail_site": "reader", "oscar_shop": "customer"}
 application = cache(WSGIHandler)
 
 
@@ -58,6 +60,8 @@ def is_hit(response):
 def warm(urls, username):
     """Gives each page's words. It can take a render for thumbnails, and another for fragments."""
     for _ in range(3):
+        # Guests are timed on pages that a member has had, and that therefore have their holes.
+        tour(urls, MEMBERS[os.environ["BENCH_SITE"]])
         pages = {url: words(get(url, username)) for url in urls}
     gc.collect()
     return pages
@@ -92,3 +96,16 @@ def take_turn(pages, username, expects_hits):
         assert is_hit(response) == expects_hits, (url, response.headers)
         assert words(response) == pages[url], f"{url} differs from the uncached page"
     return took / len(responses) * 1000
+
+
+def take_turn_of_misses(pages, is_cached):
+    """The same for one tour, of pages that have just been purged."""
+    took = 0
+    for url in pages:
+        if is_cached:
+            invalidate_url(url)
+        began = time.perf_counter()
+        response = get(url, None)
+        took += time.perf_counter() - began
+        assert not is_hit(response) and words(response) == pages[url], url
+    return took / len(pages) * 1000
