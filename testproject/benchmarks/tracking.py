@@ -1,4 +1,4 @@
-"""What the patches cost a hit, a query, a write and a template. The client and the server share one core."""
+"""What the patches cost a hit, a query, a write and a template."""
 
 from django.conf import settings
 from django.core.cache import caches
