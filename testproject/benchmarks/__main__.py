@@ -15,8 +15,9 @@ from testproject.servers import RedisServer
 SECTIONS = (
     *("stock", "wagtail", "oscar", "network", "cluster", "hits", "stats"),
     *("stampedes", "throughput", "lag", "warming", "load", "holes", "tracking"),
+    "busy",
 )
-CONCURRENT = "stampedes", "throughput", "lag", "warming", "load"
+CONCURRENT = "stampedes", "throughput", "lag", "warming", "load", "busy"
 
 
 @contextmanager

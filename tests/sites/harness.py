@@ -51,16 +51,24 @@ def comparable(response):
     return [str(response.status_code), str(sorted(response.cookies)), *filter(None, lines)]
 
 
-def _counted(client, url, headers):
-    statements = []
+@contextmanager
+def counting_queries():
+    """Gives a list of this thread's statements."""
+    queries = []
 
     def note(execute, sql, *rest):
-        statements.append(sql)
+        if not sql.startswith(_TRANSACTION_CONTROL):
+            queries.append(sql)
         return execute(sql, *rest)
 
     with connection.execute_wrapper(note):
+        yield queries
+
+
+def _counted(client, url, headers):
+    with counting_queries() as queries:
         response = client.get(url, headers=headers)
-    return response, sum(not sql.startswith(_TRANSACTION_CONTROL) for sql in statements)
+    return response, len(queries)
 
 
 @dataclass
@@ -78,11 +86,15 @@ class Tally:
         return 1 - len(self.misses) / self.pages
 
     @property
+    def queries_per_page(self):
+        return self.queries / self.pages
+
+    @property
     def query_ratio(self):
         return self.queries / self.uncached_queries
 
     def __str__(self):
-        before, after = self.uncached_queries / self.pages, self.queries / self.pages
+        before, after = self.uncached_queries / self.pages, self.queries_per_page
         return f"{self.hit_rate:.0%} hits of {self.pages}, queries {before:.1f} → {after:.1f}"
 
 
@@ -127,6 +139,16 @@ class Visitor:
                 tally.differences[url] = "\n".join(diff)
             headers = {"Referer": f"http://testserver{url}"}
         return tally
+
+    def queries_per_page(self, urls):
+        """Of a tour with no comparison, which is much quicker."""
+        queries, headers = 0, {}
+        for url in urls:
+            if self._before_each_page:
+                self._before_each_page(self)
+            queries += _counted(self.client, url, headers)[1]
+            headers = {"Referer": f"http://testserver{url}"}
+        return queries / len(urls)
 
 
 @contextmanager

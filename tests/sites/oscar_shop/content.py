@@ -19,31 +19,43 @@ CATEGORIES = "Tea > Black", "Tea > Green", "Pots > Clay", "Pots > Iron"
 SOLD_OUT = "Iron 6"
 
 
+def add_product(category, number, image):
+    title = f"{category.name} {number}"
+    kind = ProductClass.objects.get()
+    product = Product.objects.create(title=title, product_class=kind, description="Fine.")
+    product.categories.add(category)
+    product.images.create(original=image)
+    for attribute in kind.attributes.all():
+        attribute.save_value(product, f"{attribute.name} of {title}")
+    product.stockrecords.create(
+        partner=Partner.objects.get(),
+        partner_sku=title,
+        price=Decimal(number) + Decimal("0.50"),
+        num_in_stock=0 if title == SOLD_OUT else 100,
+    )
+    return product
+
+
+def recommend_each_other(products):
+    for product, other in permutations(products, 2):
+        product.primary_recommendations.create(recommendation=other)
+
+
 def create():
     """Gives the URLs of the pages."""
-    kind, partner = ProductClass.objects.create(name="Goods"), Partner.objects.create(name="Depot")
+    kind = ProductClass.objects.create(name="Goods")
+    for name in ("Origin", "Weight"):
+        kind.attributes.create(name=name, code=name)
+    Partner.objects.create(name="Depot")
     customer = User.objects.create_user("customer", "customer@shop.example")
     User.objects.create_user("editor", "editor@shop.example", is_staff=True)
-    attributes = [kind.attributes.create(name=name, code=name) for name in ("Origin", "Weight")]
     for category in map(create_from_breadcrumbs, CATEGORIES):
         for number in range(1, 7):
-            title = f"{category.name} {number}"
-            product = Product.objects.create(title=title, product_class=kind, description="Fine.")
-            product.categories.add(category)
-            product.images.create(original=picture())
-            for attribute in attributes:
-                attribute.save_value(product, f"{attribute.name} of {title}")
-            product.stockrecords.create(
-                partner=partner,
-                partner_sku=title,
-                price=Decimal(number) + Decimal("0.50"),
-                num_in_stock=0 if title == SOLD_OUT else 100,
-            )
+            product = add_product(category, number, picture())
             if number == 2:
                 review = {"title": "Good", "body": "As described.", "status": Review.APPROVED}
                 product.reviews.create(user=customer, score=4, **review)
-        for product, other in permutations(category.product_set.all(), 2):
-            product.primary_recommendations.create(recommendation=other)
+        recommend_each_other(category.product_set.all())
     customer.notifications.create(subject="Welcome", body="Hello")
     wishlist = customer.wishlists.create()
     wishlist.add(Product.objects.get(title="Green 3"))
