@@ -89,6 +89,8 @@ class Catalog:
         self.expires_at = -math.inf
         self.is_known = is_known
         self.is_replica = False
+        # Whether two texts are equal only if they are the same, in each of its tables.
+        self.compares_text_exactly = False
         self.tables: set[str] = set()
         # What each view selects from. A partitioned table is a view of its partitions.
         self.views: dict[str, set[str]] = defaultdict(set)

@@ -6,8 +6,10 @@ A write stamps its table and its marks. A query has the marks of each write that
 |----------|------------------------------------------|--------------------------------------------|
 | `#n`     | An UPDATE of a row by its primary key    | It returned that row, or asked for it      |
 | `.c`     | Such an UPDATE that sets the column      | The column decides more than a row's value |
+| `^`      | One that sets them all, in place of `.c` | It has a `.c`, and `.c=n` is not enough    |
 | `+`      | A plain INSERT                           | Any new row could change it                |
-| `.c=n`   | Such an INSERT, for each foreign key     | It asked only for rows with that key       |
+| `.c=n`   | `+` or `^`, for each foreign key         | It asked only for rows with that key       |
+|          | `^`, for each label, such as a slug      |                                            |
 | `!`      | Any other write                          | Always                                     |
 
 `n` is a key's hash modulo `BUCKETS`, so the schema bounds the ledger, however many rows there are.
@@ -22,7 +24,7 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Field, ForeignKey, IntegerField, UUIDField
+from django.db.models import CharField, Field, ForeignKey, IntegerField, UUIDField
 
 from django_stampede.core.database import Write
 from django_stampede.core.ledger import HAS_MARKS, MARK_SEPARATOR, UNMARKED
@@ -33,6 +35,7 @@ BUCKETS = 1024
 # For one table, in one transaction or query. With more, the table as a whole is cheaper.
 MAX_MARKS = 100
 INSERTED = "+"
+SAVED = "^"
 WHOLE_TABLE = "*"  # a query's only mark where it is not known which writes could change it
 DECLARED = "?"  # the only mark of a write that `tables_changed` told of
 
@@ -41,12 +44,34 @@ Marks = Mapping[str, Collection[str]]
 _CONVERSIONS = "get_prep_value", "get_db_prep_value", "get_db_prep_save", "pre_save"
 
 
+def _is_converted_by_django(field: "Field[Any, Any]") -> bool:
+    methods = (getattr(type(field), name) for name in _CONVERSIONS)
+    return all(method.__module__.startswith("django.") for method in methods)
+
+
+@lru_cache(maxsize=4096)
+def is_label(field: "Field[Any, Any]") -> bool:
+    """Whether it is a text that rows are looked up by."""
+    if not isinstance(field, CharField) or field.primary_key:
+        return False
+    is_indexed = field.unique or getattr(field, "db_index", False)
+    is_varchar = type(field).db_type.__module__.startswith("django.")
+    return is_indexed and is_varchar and _is_converted_by_django(field)
+
+
+def labels_in(values: Iterable[Any]) -> set[int] | None:
+    """A hash of each. None if one is no plain text."""
+    texts = [value for value in values if value is not None]
+    if any(type(text) is not str for text in texts):
+        return None
+    # PostgreSQL silently drops the spaces at the end that do not fit the column.
+    return {zlib.crc32(text.rstrip(" ").encode(errors="replace")) for text in texts}
+
+
 @lru_cache(maxsize=4096)
 def key_type(field: "Field[Any, Any]") -> type | None:
     """`int` or `UUID`. None for any other, as a database may take unlike texts for equal."""
-    if not all(
-        getattr(type(field), name).__module__.startswith("django.") for name in _CONVERSIONS
-    ):
+    if not _is_converted_by_django(field):
         return None
     if isinstance(field, ForeignKey):
         return key_type(field.target_field)
@@ -86,7 +111,7 @@ def column_mark(column: str) -> str:
     return f".{column}"
 
 
-def foreign_key_marks(column: str, keys: Iterable[int]) -> set[str]:
+def value_marks(column: str, keys: Iterable[int]) -> set[str]:
     return {f".{column}={_bucket(key)}" for key in keys}
 
 
@@ -111,13 +136,15 @@ def names_to_stamp(writes: Iterable[Write], tables: Collection[str]) -> set[str]
 
 def describe(table: str, mark: str) -> str:
     """The write that stamps a mark, in words."""
-    column, is_insert, _ = mark[1:].partition("=")
+    column, has_key, _ = mark[1:].partition("=")
     if mark == INSERTED:
         return f"an INSERT into {table}"
+    if mark == SAVED:
+        return f"an UPDATE of a whole row of {table}, as by save()"
     if mark[0] == "#":
         return f"an UPDATE of a row of {table} that it read"
-    if mark[0] == "." and is_insert:
-        return f"an INSERT into {table} with a {column} that it asked for"
+    if mark[0] == "." and has_key:
+        return f"a new or saved row of {table} with a {column} that it asked for"
     if mark[0] == ".":
         return f"an UPDATE of {table}.{column}"
     if mark == UNMARKED:

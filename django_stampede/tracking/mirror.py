@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from django_stampede.core.ledger import STAMPS_PER_SECOND, LedgerStore, News, Position
 from django_stampede.core.tables_read import TablesRead
-from django_stampede.runtime.primitives import clock
+from django_stampede.runtime.primitives import BoundedDict, clock
 from django_stampede.tracking.copies import schema_changed, sites_changed
 from django_stampede.tracking.marks import WHOLE_TABLE, Marks, MarkStamps, marks_of
 from django_stampede.tracking.schema import EVERYTHING, SCHEMA, SITES
@@ -93,6 +93,8 @@ class Mirror:
 
     def __init__(self) -> None:
         self.snapshot = LedgerSnapshot(Position(), b"", {}, frozenset(), {}, MarkStamps())
+        # By its digest, where the ledger was when a probe was last found to give the same rows.
+        self.confirmed: BoundedDict[Position] = BoundedDict()
         self._readings: deque[Reading] = deque(maxlen=READINGS_KEPT)
         self._lock = threading.Lock()
 

@@ -83,7 +83,7 @@ class Observer:
                 statement = self._query_reads
                 fields = quiet() if self._can_repeat(statement, capture) else None
                 with suppress(Exception):  # a compiler that is not Django's may lack something
-                    select = select_of(query, statement.reads, result, fields)
+                    select = select_of(query, statement.reads, result, fields, self._catalog)
             return result
         finally:
             if capture and select:

@@ -115,6 +115,8 @@ class TrackedBuild:
         tables = {table for probe in suspects.values() for table in probe.marks}
         if any(self._missed_writes(block.database, (), tables)):
             return {}
+        for digest in suspects:
+            self._mirror.confirmed.put(digest, self._start.position)
         stamp = self._start.position.stamp
         read_at = time.time() - (clock() - self.began)
         return {old: old._replace(as_of=stamp, read_at=read_at, head_start=0.0) for old in entries}
@@ -132,12 +134,19 @@ class TrackedBuild:
         probes = unpack_probes(tables_read.probes)
         if probes is None:
             return None
-        suspects = [
-            probe
-            for probe in probes
-            if any(snapshot.last_change(table, probe.marks)[0] > as_of for table in probe.marks)
-        ]
+        suspects = []
+        for probe in probes:
+            changed = max((snapshot.last_change(t, probe.marks)[0] for t in probe.marks), default=0)
+            if changed > as_of and not self._was_confirmed_since(changed, probe):
+                suspects.append(probe)
         return suspects if all(probe.question for probe in suspects) else None
+
+    def _was_confirmed_since(self, stamp: int, probe: QueryProbe) -> bool:
+        """Pages share queries, such as their menu's. One recheck's answer holds for them all."""
+        confirmed = self._mirror.confirmed.get(probe.digest) if probe.question else None
+        if confirmed is None or confirmed.epoch != self._start.position.epoch:
+            return False
+        return confirmed.stamp >= stamp
 
     def is_private(self, tables_read: TablesRead) -> bool:
         return self._policy.changes_any(self._pending, tables_read.tables)

@@ -17,12 +17,15 @@ from django_stampede.runtime.primitives import BoundedDict
 from django_stampede.tracking.marks import (
     INSERTED,
     MAX_MARKS,
+    SAVED,
     WHOLE_TABLE,
     column_mark,
-    foreign_key_marks,
+    is_label,
     key_type,
     keys_in,
+    labels_in,
     row_marks,
+    value_marks,
 )
 from django_stampede.tracking.schema import current_schema
 from django_stampede.tracking.statements import LONGEST_REMEMBERED
@@ -38,6 +41,9 @@ _WORD = re.compile(r"\w+")
 _STAR = re.compile(r"(?:select|distinct|all|[.,])\s*\*")
 _POSITION = re.compile(r"(?<!LIMIT )(?<!OFFSET )\b\d+\b")
 _NOT_UNDERSTOOD = {"union", "intersect", "except", "minus", "natural", "using"}
+# With these, a row that is not returned can still change the answer.
+_COMBINES_ROWS = {"offset", "group", "having", "over", "distinct"}
+_PLAIN_ASSIGNMENT = re.compile(rf"{_NAME} = (%s|NULL)")
 
 
 class _Source(NamedTuple):
@@ -55,6 +61,7 @@ class _Shape(NamedTuple):
 
     sources: Sequence[_Source]
     whole_tables: frozenset[str]
+    lists_rows: bool = False  # it only filters, orders and limits them
 
 
 _shapes: BoundedDict[_Shape] = BoundedDict(2048)
@@ -65,7 +72,7 @@ def forget_shapes() -> None:
 
 
 def marks_of_select(
-    query: OrmQuery, tables: frozenset[str], rows: Rows | None
+    query: OrmQuery, tables: frozenset[str], rows: Rows | None, is_text_exact: bool
 ) -> dict[str, set[str]]:
     """`tables` are all that it reads."""
     sql = query.statements[0]
@@ -74,15 +81,18 @@ def marks_of_select(
         shape = _shape_of(query, sql)
         if len(sql) <= LONGEST_REMEMBERED:
             _shapes.put(sql, shape)
-    pins = _pins_of(query) if shape.sources else {}
+    pins = _pins_of(query, with_labels=is_text_exact) if shape.sources else {}
     marks: dict[str, set[str]] = defaultdict(set)
     for source in shape.sources:
-        marks[source.table] |= _marks_of_source(source, pins.get(source.alias, {}), rows)
+        own_pins = pins.get(source.alias, {})
+        marks[source.table] |= _marks_of_source(source, own_pins, rows, shape.lists_rows)
     known = marks.keys() - shape.whole_tables
     return {table: marks[table] if table in known else {WHOLE_TABLE} for table in tables}
 
 
-def _marks_of_source(source: _Source, pins: dict[str, set[int]], rows: Rows | None) -> set[str]:
+def _marks_of_source(
+    source: _Source, pins: dict[str, set[int]], rows: Rows | None, lists_rows: bool
+) -> set[str]:
     model = current_schema().models[source.table]
     key = model._meta.pk
     returned_keys = None
@@ -95,19 +105,39 @@ def _marks_of_source(source: _Source, pins: dict[str, set[int]], rows: Rows | No
         has_all = returned_keys is not None and asked_for <= returned_keys
         return row_marks(asked_for) | (set() if has_all else {INSERTED})
 
-    marks = set(source.deciding)
-    marks |= source.returned if returned_keys is None else row_marks(returned_keys)
-    for column in map(_name_of, _foreign_keys(model) if pins else ()):
+    columns = source.deciding | source.returned if returned_keys is None else source.deciding
+    marks = {*columns, *row_marks(returned_keys or ())}
+    foreign = _pinned(_foreign_keys(model), pins) if pins else set()
+    marks |= foreign or {INSERTED}
+
+    # A saved row that enters such a list has the pinned value, and one that leaves it was returned.
+    if pins and lists_rows and returned_keys is not None:
+        pinned = foreign or _pinned(_labels(model), pins)
+        if pinned:
+            return marks | pinned
+    if columns - {column_mark(_name_of(key))}:
+        marks.add(SAVED)
+    return marks
+
+
+def _pinned(fields: Sequence["Field[Any, Any]"], pins: dict[str, set[int]]) -> set[str]:
+    """The marks for the values of the first field that is pinned, if any is."""
+    for column in map(_name_of, fields):
         if column in pins:
-            return marks | foreign_key_marks(column, pins[column])
-    return marks | {INSERTED}
+            return value_marks(column, pins[column])
+    return set()
 
 
-def _pins_of(query: OrmQuery) -> dict[str, dict[str, set[int]]]:
-    """By alias and column, the keys that a row must have one of."""
+def _pins_of(query: OrmQuery, with_labels: bool = False) -> dict[str, dict[str, set[int]]]:
+    """By alias and column, the keys or labels that a row must have one of."""
     pins: dict[str, dict[str, set[int]]] = defaultdict(dict)
     for (alias, field), values in query.pins():
-        keys = keys_in(values, key_type(field)) if len(values) <= MAX_MARKS else None
+        if len(values) > MAX_MARKS:
+            continue
+        if with_labels and is_label(field):
+            keys = labels_in(values)
+        else:
+            keys = keys_in(values, key_type(field))
         if keys and alias:
             pins[alias.lower()][_name_of(field)] = keys
     return pins
@@ -151,7 +181,9 @@ def _shape_of(query: OrmQuery, sql: str) -> _Shape:
                 next(key_positions, None),
             )
         )
-    return _Shape(sources, current_schema().named_in(rest))
+    has_expressions = "(" in sql.partition(" FROM ")[0]  # one may be an aggregate
+    lists_rows = not has_expressions and words.isdisjoint(_COMBINES_ROWS)
+    return _Shape(sources, current_schema().named_in(rest), lists_rows)
 
 
 def _is_in(name: str, text: str) -> bool:
@@ -180,7 +212,7 @@ def _marks_of_insert(query: OrmQuery, model: type[Model]) -> frozenset[str] | No
         keys = None if values is None else keys_in(values, key_type(field))
         if keys is None:
             return None
-        marks |= foreign_key_marks(_name_of(field), keys)
+        marks |= value_marks(_name_of(field), keys)
     return frozenset(marks) if len(marks) <= MAX_MARKS else None
 
 
@@ -191,12 +223,48 @@ def _marks_of_update(
     keys = _pins_of(query)[table].get(key)
     if keys is None or key in columns:
         return None
-    return frozenset(row_marks(keys)).union(map(column_mark, columns))
+    changed = _marks_of_save(query, model) or set(map(column_mark, columns))
+    return frozenset(row_marks(keys) | changed)
+
+
+def _marks_of_save(query: OrmQuery, model: type[Model]) -> set[str] | None:
+    """None unless it gives each column a plain value, as `save()` does."""
+    values = _values_set(query)
+    fields = model._meta.local_concrete_fields
+    if any(_name_of(f) not in values for f in fields if not (f.primary_key or f.generated)):
+        return None
+    marks = {SAVED}
+    for field in (*_foreign_keys(model), *_labels(model)):
+        if field.primary_key:
+            continue  # a query that pins it goes by the row's own mark
+        value = [values[_name_of(field)]]
+        keys = labels_in(value) if is_label(field) else keys_in(value, key_type(field))
+        if keys is None:
+            return None
+        marks |= value_marks(_name_of(field), keys)
+    return marks
+
+
+def _values_set(query: OrmQuery) -> dict[str, object]:
+    """By column, as the database gets them. Empty if one of them is an expression."""
+    assignments = query.statements[0].partition(" SET ")[2].partition(" WHERE ")[0]
+    params = iter(query.params)
+    values = {}
+    for assignment in assignments.split(", "):
+        match = _PLAIN_ASSIGNMENT.fullmatch(assignment)
+        if match is None:
+            return {}
+        values[match[1].lower()] = None if match[2] == "NULL" else next(params)
+    return values
 
 
 def _foreign_keys(model: type[Model]) -> list["Field[Any, Any]"]:
     fields = model._meta.local_concrete_fields
     return [field for field in fields if isinstance(field, ForeignKey) and key_type(field)]
+
+
+def _labels(model: type[Model]) -> list["Field[Any, Any]"]:
+    return [field for field in model._meta.local_concrete_fields if is_label(field)]
 
 
 def _name_of(field: "Field[Any, Any]") -> str:

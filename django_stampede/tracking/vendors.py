@@ -76,6 +76,7 @@ class SQLite(Vendor):
 
     def fill(self, catalog: Catalog, select: Select) -> None:
         views = {}
+        catalog.compares_text_exactly = True
         for kind, name, sql in select(self.OBJECTS):
             name = name.lower()
             if kind == "trigger":
@@ -85,6 +86,8 @@ class SQLite(Vendor):
                 catalog.views[name] = set()
             elif kind == "table":
                 catalog.tables.add(name)
+                if "collate" in sql.lower():
+                    catalog.compares_text_exactly = False
                 if sql.startswith("CREATE VIRTUAL") and not self._INDEX.search(sql):
                     catalog.views[name].add(ANY_TABLE)
         for name, sql in views.items():
@@ -173,6 +176,11 @@ class PostgreSQL(Vendor):
         WHERE k.contype = 'f'
         AND (k.confdeltype NOT IN ('a', 'r') OR k.confupdtype NOT IN ('a', 'r'))
     """
+    # Which columns use them is not asked, as that is slow where there are many schemas.
+    LOOSE_COMPARISONS = """
+        SELECT 1 FROM pg_collation WHERE NOT collisdeterministic
+        UNION SELECT 1 FROM pg_type WHERE typname = 'citext'
+    """
     _KEY_ACTIONS: ClassVar = {
         "a": "NO ACTION",
         "r": "RESTRICT",
@@ -215,6 +223,7 @@ class PostgreSQL(Vendor):
 
     def fill(self, catalog: Catalog, select: Select) -> None:
         catalog.is_replica = select("SELECT pg_is_in_recovery()")[0][0]
+        catalog.compares_text_exactly = not select(self.LOOSE_COMPARISONS)
         for name, kind in select(self.TABLES):
             catalog.tables.add(name.lower())
             if kind == "f":  # a foreign table

@@ -58,7 +58,7 @@ def _condition(rng):
         Q(author__note=word), Q(shelves=key), Q(shelves__label=word), Q(novel__genre=word),
         Q(copy=uuid(key)), Q(copy__wear=level), Q(copy__booking__fee=level), Q(Exists(copies)),
         Q(author__book=key), Q(author__book__title=word), Q(pk=F("author__visits")),
-        Q(author__in=Author.objects.filter(note=word)),
+        Q(author__name=f"n{key}"), Q(author__in=Author.objects.filter(note=word)),
         Q(pk__in=Book.objects.filter(author=key).values("pk")),
     ])  # fmt: skip
     chance = rng.random()
@@ -102,6 +102,12 @@ def read(seed):
             .order_by("title"),
         lambda: authors.filter(pk=key),
         lambda: authors.filter(pk=key, visits__gte=level),
+        lambda: authors.filter(name=f"n{key}"),
+        lambda: authors.filter(name__in=[f"m{each}" for each in KEYS]),
+        lambda: authors.filter(name__in=[f"n{each}" for each in KEYS]),
+        lambda: authors.filter(name__in=[f"n{key}", f"m{key}", f"m{other}"], visits__gte=level)[:1],
+        lambda: Book.objects.filter(author=key).order_by(*order)[:2],
+        lambda: Book.objects.filter(author__in=[key, other]).order_by(*order)[1:],
         lambda: authors.order_by("visits", "pk")[:2],
         lambda: authors.annotate(latest=Subquery(latest)),
         lambda: authors.annotate(count=Count("book")).filter(count__gte=level),
@@ -119,6 +125,12 @@ def read(seed):
     return plain(query())
 
 
+def _rename(author):
+    initial = "m" if author.name.startswith("n") else "n"
+    author.name = f"{initial}{author.pk}"
+    author.save()
+
+
 def _write(rng):
     key, other = rng.sample(KEYS, 2)
     word = rng.choice("abc")
@@ -130,7 +142,8 @@ def _write(rng):
     unique = {} if connection.vendor == "mysql" else {"unique_fields": ["pk"]}
     two = [Book(pk=key, title=word, author=author), Book(pk=other, title=word)]
     everyday = [
-        lambda: Author(pk=key, name=f"n{key}", visits=level, note=word).save(),
+        lambda: Author(pk=key, name=f"{rng.choice('nm')}{key}", visits=level, note=word).save(),
+        lambda: author and _rename(author),
         lambda: Author.objects.filter(pk=key).update(visits=level),
         lambda: Author.objects.filter(pk__in=[key, other]).update(note=word),
         lambda: Book(pk=key, title=word, author=author).save(),

@@ -60,8 +60,10 @@ def write(seeds, without=None):
 KINDS = {
     "row": lambda mark: mark[0] == "#",
     "column": lambda mark: mark[0] == "." and "=" not in mark,
+    "save": lambda mark: mark == "^",
     "insert": lambda mark: mark == "+",
-    "foreign key": lambda mark: "=" in mark,
+    "foreign key": lambda mark: "_id=" in mark,
+    "label": lambda mark: mark.startswith(".name="),
 }
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 from django.contrib.auth.models import User
 from django.db import connection, connections, transaction
+from django.db.models import Count, Func, Window
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
@@ -103,6 +104,37 @@ def test_a_batch_is_rechecked_once(cache, flavoured):
     assert run.call_count == 1
     rename()
     assert cache.remember_many(["a", "b"], 60, names) == {"a": "Bo", "b": "Bo"}
+
+
+def test_a_query_that_entries_share_is_run_once_for_each_write(cache):
+    for key in "abc":
+        cache.remember(key, 60, name)
+    annotate()
+    with CaptureQueriesContext(connection) as queries:
+        assert [cache.remember(key, 60, never) for key in "ab"] == ["Ann", "Ann"]
+    assert len(queries) == 1
+    rename()
+    assert cache.remember("c", 60, name) == "Bo"
+
+
+def test_a_shared_answer_does_not_cover_a_write_during_its_recheck(cache):
+    for key in "ab":
+        cache.remember(key, 60, name)
+    annotate()
+    with after_the_probes(lambda: elsewhere(rename).result()):
+        cache.remember("a", 60, never)
+    assert cache.remember("b", 60, name) == "Bo"
+
+
+def test_an_answer_that_may_lack_the_write_is_not_shared(cache):
+    query = Query()
+    for key in "ab":
+        cache.remember(key, 60, query)
+    cache.handle().runtime.tracker.policy._replica_lags["default"] = 60
+    annotate()
+    for key in "ab":
+        cache.remember(key, 60, query)
+    assert query.runs == 4
 
 
 def test_it_keeps_the_entrys_times_and_tags(cache, server):
@@ -282,6 +314,10 @@ def test_explain_cache_says_which_write_outdated_a_page(site, ann):
     assert notes() == []
     ann.save(update_fields=["name"])
     assert notes() == ["The stored page was outdated by an UPDATE of library_author.name."]
+    ann.save()
+    assert notes() == [
+        "The stored page was outdated by an UPDATE of a whole row of library_author, as by save()."
+    ]
     Author.objects.create(name="Bo")
     assert notes() == ["The stored page was outdated by an INSERT into library_author."]
 
@@ -337,6 +373,52 @@ def test_a_write_to_other_rows_needs_no_recheck(cache, ann):
     assert is_plain_hit(cache)
     Book.objects.create(title="Snow", author=ann)
     assert not is_plain_hit(cache)
+
+
+def test_saving_a_row_with_another_foreign_key_needs_none_either(cache, ann):
+    book = Book.objects.create(title="Hail", author=Author.objects.create(name="Bo"))
+    cache.remember("k", 60, lambda: list(ann.book_set.order_by("title")[:5]))
+    book.title = "Sleet"
+    book.save()
+    assert is_plain_hit(cache)
+    book.author = ann
+    book.save()
+    assert not is_plain_hit(cache)
+
+
+def test_nor_does_saving_a_row_with_another_label(cache, ann):
+    cache.remember("k", 60, lambda: list(Author.objects.filter(name="Bo")))
+    ann.save()
+    assert is_plain_hit(cache)
+    ann.name = "Bo"
+    ann.save()
+    assert not is_plain_hit(cache)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda books: list(books),
+        lambda books: list(books[1:]),
+        lambda books: books.count(),
+        lambda books: list(books.values_list("title")),
+        lambda books: [b.rank for b in books.annotate(rank=Window(Count("pk"))).reverse()[:1]],
+        lambda books: [
+            b.rank for b in books.annotate(rank=Func("title", function="COUNT")).reverse()
+        ],
+    ],
+    ids=["returned", "offset", "count", "no key", "window", "undeclared aggregate"],
+)
+def test_a_saved_row_that_leaves_a_list_changes_it(cache, ann, read):
+    def books():
+        return read(ann.book_set.order_by("title"))
+
+    Book.objects.create(title="Snow", author=ann)
+    leaving = Book.objects.create(title="Hail", author=ann)
+    before = cache.remember("k", 60, books)
+    leaving.author = None
+    leaving.save()
+    assert cache.remember("k", 60, books) == books() != before
 
 
 def test_a_write_of_no_rows_is_none(cache):
