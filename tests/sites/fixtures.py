@@ -16,11 +16,6 @@ def database(django_db_blocker):
 
 
 @pytest.fixture
-def no_track_setting(settings):
-    settings.CACHES = {"default": {**settings.CACHES["default"], "STAMPEDE": {}}}
-
-
-@pytest.fixture
 def cold(database):
     """An empty cache, in which nothing goes stale however slow the machine is."""
     cache.clear()

@@ -166,6 +166,16 @@ def page_for(url, cookies):
     return comparable(client.get(url))
 
 
+def opened(urls):
+    """Visits the site once, and gives the URLs back.
+
+    Creating the content leaves thread-locals on this thread. The cache finds them in its first
+    request here, and trusts no page that `warm_cache` rendered before that without watching them.
+    """
+    Client().get(urls[0])
+    return urls
+
+
 def warm(urls):
     """A visitor follows the command, which runs no holes and so fills no fragment inside one."""
     call_command("warm_cache", "--base-url=http://testserver", url=urls, concurrency=1, verbosity=0)

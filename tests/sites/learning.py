@@ -6,8 +6,8 @@ from django_stampede.hooks import events
 from django_stampede.testing import capture_refreshes
 
 
-def drop_other_settings(settings):
-    settings.CACHES = {"default": {**settings.CACHES["default"], "STAMPEDE": {}}}
+def assert_no_other_settings(settings):
+    assert "STAMPEDE" not in settings.CACHES["default"]
     assert settings.STAMPEDE_PAGES.keys() == {"BYPASS_IF"}  # for the comparison
 
 
@@ -27,7 +27,7 @@ def counting_replays():
 
 
 def tour_while_it_learns(visitor, urls):
-    """Gives how often a page was rendered for the cache, on average."""
+    """Gives how often a page was rendered for the cache, in all."""
     renders = 0
     with counting_replays() as replays:
         for url in urls:
@@ -35,4 +35,4 @@ def tour_while_it_learns(visitor, urls):
                 tally = visitor.tour([url])
             assert tally.differences == {}
             renders += len(tally.misses)
-    return (renders + len(replays)) / len(urls)
+    return renders + len(replays)

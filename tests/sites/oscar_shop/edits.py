@@ -6,19 +6,18 @@ import pytest
 from django.contrib.auth.models import User
 from django.db.models import F
 
-from tests.sites.harness import Visitor, warm
+from tests.sites.harness import Visitor, opened, warm
 from tests.sites.oscar_shop import content
 from tests.sites.oscar_shop.content import Product
 from tests.sites.oscar_shop.scenarios import product, with_a_basket
 
-LAG = 30  # the recipe's
 EDITED = "Iron 2", "Iron 3", "Iron 4"
 
 
 @pytest.fixture(scope="session")
 def urls(database):
     """Two listings, and five products that recommend each other."""
-    every = content.create()
+    every = opened(content.create())
     return [every[1], every[7], *every[-5:]]
 
 
@@ -66,16 +65,18 @@ def test_logging_in_and_filling_a_basket_outdate_no_page(urls, cold):
         assert tally.misses.keys() <= {product(content.SOLD_OUT).get_absolute_url()}
 
 
-def test_an_order_shows_within_the_lag(urls, cold):
-    warm(pages := [(item := product("Iron 5")).get_absolute_url(), *urls[:2]])
+def test_an_order_shows_at_once_and_ends_only_the_pages_with_its_product(urls, cold):
+    item = product("Iron 5")
+    showing = [item.get_absolute_url(), product("Iron 4").get_absolute_url(), urls[1]]
+    other = product("Black 1")
+    others = [other.get_absolute_url(), other.categories.get().get_absolute_url()]
+    warm([*showing, *others])
     sell_out(item)
-    tally = Visitor().tour(pages[:1])
-    assert tally.misses == {} and tally.differences
-    cold.tick(LAG)
-    assert Visitor().tour(pages).differences == {}
+    tally = Visitor(before_each_page=Visitor.forget_cookies).tour([*showing, *others])
+    assert (tally.differences, list(tally.misses)) == ({}, showing)
 
 
-def test_no_page_differs_after_any_edit(urls, no_track_setting, cold):
+def test_no_page_differs_after_any_edit(urls, cold):
     rng = random.Random(1)
     edits = [change_the_price, sell_out, restock, rename, unpublish, change_the_menu, review]
     rng.shuffle(edits)

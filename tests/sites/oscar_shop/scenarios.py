@@ -12,7 +12,7 @@ from sorl.thumbnail.models import KVStore
 
 from django_stampede.fragments.tag import CacheFlexibleNode
 from tests.sites import explained, recipe
-from tests.sites.harness import Visitor, comparable, is_hit, token_in, warm
+from tests.sites.harness import Visitor, comparable, is_hit, opened, token_in, warm
 from tests.sites.oscar_shop import content, stock
 from tests.sites.oscar_shop.content import Product
 from tests.support.explaining import report
@@ -20,7 +20,7 @@ from tests.support.explaining import report
 
 @pytest.fixture(scope="session")
 def urls(database):
-    return content.create()
+    return opened(content.create())
 
 
 def product(title="Black 1"):
@@ -43,24 +43,51 @@ def with_a_basket(visitor):
     return visitor
 
 
-# Each with the most queries that she may cause, as a share of the uncached site's.
 VISITORS = {
-    "first visit": (lambda: Visitor(before_each_page=Visitor.forget_cookies), 1.6 / 49),
-    "with a basket": (lambda: with_a_basket(Visitor()), 31 / 78),
-    "logged in, with a basket": (lambda: with_a_basket(logged_in("customer")), 39 / 88),
-    "with a message": (lambda: Visitor(before_each_page=Visitor.leave_message), 31 / 78),
-    "editor": (lambda: logged_in("editor"), 39 / 88),
+    "first visit": lambda: Visitor(before_each_page=Visitor.forget_cookies),
+    "with a basket": lambda: with_a_basket(Visitor()),
+    "logged in, with a basket": lambda: with_a_basket(logged_in("customer")),
+    "with a message": lambda: Visitor(before_each_page=Visitor.leave_message),
+    "editor": lambda: logged_in("editor"),
 }
+# Queries per page with by_hand/oscar.md, which also caches fragments inside its holes.
+BY_HAND = {
+    "first visit": 1.5,
+    "with a basket": 26.7,
+    "logged in, with a basket": 37.7,
+    "with a message": 13.8,
+    "editor": 27.3,
+}
+# And without those fragments. The learned holes are measured against these.
+BY_HAND_HOLES_ALONE = {
+    "first visit": 2.2,
+    "with a basket": 36.4,
+    "logged in, with a basket": 46.5,
+    "with a message": 22.1,
+    "editor": 35.3,
+}
+
+
+def without_fragments(monkeypatch):
+    monkeypatch.setattr(CacheFlexibleNode, "render", lambda tag, c: tag.nodelist.render(c))
 
 
 def test_each_visitor_gets_hits_that_equal_her_uncached_pages(urls, cold):
     warm(urls)
-    tallies = {name: make().tour(urls) for name, (make, _) in VISITORS.items()}
+    tallies = {name: make().tour(urls) for name, make in VISITORS.items()}
     print("", *(f"Oscar, {name}: {tally}" for name, tally in tallies.items()), sep="\n")
     for name, tally in tallies.items():
         assert tally.differences == {}, name
         assert tally.misses.keys() <= {product(content.SOLD_OUT).get_absolute_url()}, name
-        assert tally.query_ratio <= VISITORS[name][1], name
+        assert tally.queries_per_page == pytest.approx(BY_HAND[name], abs=0.5), name
+
+
+def test_what_the_holes_cost_without_their_fragments(urls, cold, monkeypatch):
+    without_fragments(monkeypatch)
+    warm(urls)
+    queries = {name: make().queries_per_page(urls) for name, make in VISITORS.items()}
+    print("", *(f"Oscar, holes alone, {n}: {q:.1f} queries" for n, q in queries.items()), sep="\n")
+    assert queries == pytest.approx(BY_HAND_HOLES_ALONE, abs=0.5)
 
 
 def test_the_recipes_templates_give_what_oscars_own_do(urls, settings):
@@ -132,22 +159,19 @@ def test_on_the_stock_shop_explain_cache_names_each_edit_of_the_recipe(
     assert explained.places(found, "lazy") == []
 
     advice = explained.advice(found)
-    assert [key for key in pages.keys() - {"BYPASS_IF"} if f'["{key}"]' not in advice] == []
+    keys = pages.keys() - {"BYPASS_IF", "LEARN_HOLES"}
+    assert [key for key in keys if f'["{key}"]' not in advice] == []
     assert all(f"add {name!r} to" in advice for name in pages["SHARED_ATTRIBUTES"])
 
 
-def test_on_the_stock_shop_it_names_the_tables_to_ignore(urls, cold, settings, monkeypatch):
-    track = settings.CACHES["default"]["STAMPEDE"]["TRACK"]
+def test_on_the_stock_shop_it_names_the_written_tables(urls, cold, settings, monkeypatch):
     stock.undo_the_recipe(settings, monkeypatch)
     KVStore.objects.all().delete()  # so that thumbnails are still to be made
     cache.clear()
     User.objects.create(username="newcomer")  # who has no basket yet
     found = report(*sample(urls), "--user=newcomer")
     written = {c["name"].partition(".")[0] for c in found["causes"] if c["detail"] == "tracking"}
-    assert written == set(track["IGNORE"])
-    # MAX_LAG is left: only an order's POST writes the stock, and no stock page reads the analytics.
-    assert track["MAX_LAG"].keys() == {"partner.StockRecord", "analytics"}
-    assert [table for table in found["tables"] if table.startswith("analytics")] == []
+    assert written == {"basket", "thumbnail"}
 
 
 def templates_with_fragments():
@@ -163,7 +187,7 @@ def templates_with_fragments():
 
 def test_it_names_the_queries_in_holes_that_the_recipes_fragments_spare(urls, cold, monkeypatch):
     history = f"--header=Cookie: oscar_history=[{product('Clay 1').pk}]"
-    monkeypatch.setattr(CacheFlexibleNode, "render", lambda tag, c: tag.nodelist.render(c))
+    without_fragments(monkeypatch)
     holes = report(*sample(urls), history)["holes"]
     lines = " ".join(
         line for hole in holes for line in (*hole["queries_by_line"], hole["at"]) if hole["queries"]
@@ -174,6 +198,7 @@ def test_it_names_the_queries_in_holes_that_the_recipes_fragments_spare(urls, co
 
 def test_after_the_recipe_it_asks_for_no_more(urls, cold):
     warm(sample(urls))
+    logged_in("editor").client.get(urls[0])  # for the thumbnails in her basket
     found = report(*sample(urls), "--user=editor")
     assert {page["detail"] for page in found["pages"]} == {""}
     assert [cause["name"] for cause in found["causes"]] == ["add_to_basket_form_post_data_#"]

@@ -20,8 +20,7 @@ def undo_the_recipe(settings, monkeypatch):
     engine["OPTIONS"]["context_processors"].remove("caching.notifications")
     engine["OPTIONS"]["context_processors"].append(PROCESSOR)
     settings.TEMPLATES = [{**engine, "DIRS": []}]
-    settings.STAMPEDE_PAGES = {}
-    settings.CACHES = {"default": {**settings.CACHES["default"], "STAMPEDE": {}}}
+    settings.STAMPEDE_PAGES = {"LEARN_HOLES": False}  # or it would advise no written hole
     monkeypatch.setattr(apps.get_app_config("catalogue"), "detail_view", ProductDetailView)
     (urlconf := ModuleType("stock_urls")).urlpatterns = [
         path("i18n/", include("django.conf.urls.i18n")),

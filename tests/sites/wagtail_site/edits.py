@@ -6,7 +6,7 @@ import pytest
 from django.contrib.auth.models import User
 from wagtail.models import Page, PageViewRestriction
 
-from tests.sites.harness import Visitor, warm
+from tests.sites.harness import Visitor, opened, warm
 from tests.sites.wagtail_site import content
 from tests.sites.wagtail_site.models import ArticlePage, Footer
 
@@ -14,7 +14,7 @@ from tests.sites.wagtail_site.models import ArticlePage, Footer
 @pytest.fixture(scope="session")
 def urls(database):
     """The home page, the form and the first section, and an article from elsewhere."""
-    every = content.create()
+    every = opened(content.create())
     return [*every[:8], *every[-2:]]
 
 
@@ -57,7 +57,7 @@ def test_logging_in_and_saving_a_draft_outdate_no_page(urls, cold):
         assert (tally.differences, tally.misses) == ({}, {})
 
 
-def test_no_page_differs_after_any_edit(urls, no_track_setting, cold):
+def test_no_page_differs_after_any_edit(urls, cold):
     rng = random.Random(1)
     edits = [publish, unpublish, make_private, edit_the_snippet, change_the_menu]
     warm(urls)

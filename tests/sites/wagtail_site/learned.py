@@ -3,8 +3,9 @@
 from django.core.cache import cache
 
 from tests.sites.harness import warm
-from tests.sites.learning import drop_other_settings, tour_while_it_learns
+from tests.sites.learning import assert_no_other_settings, tour_while_it_learns
 from tests.sites.wagtail_site.scenarios import (  # noqa: F401
+    BY_HAND,
     VISITORS,
     logged_in,
     test_a_private_page_is_not_shared,
@@ -15,19 +16,16 @@ from tests.sites.wagtail_site.scenarios import (  # noqa: F401
     urls,
 )
 
-# Queries per page with the holes of by_hand/wagtail.md.
-BY_HAND = {"anonymous": 0, "logged in": 4, "with a basket": 1, "with a message": 0, "editor": 9}
-
 
 def test_each_visitor_gets_hits_as_cheap_as_with_written_holes(urls, cold, settings):  # noqa: F811
-    drop_other_settings(settings)
+    assert_no_other_settings(settings)
     warm(urls)  # for the thumbnails
     cache.clear()
-    renders = tour_while_it_learns(logged_in("reader"), urls)
-    tallies = {name: make().tour(urls) for name, (make, _) in VISITORS.items()}
+    renders = tour_while_it_learns(logged_in("reader"), urls) / len(urls)
+    tallies = {name: make().tour(urls) for name, make in VISITORS.items()}
     print(f"\nWagtail, renders per page while it learns: {renders:.2f}")
     print(*(f"Wagtail, {name}: {tally}" for name, tally in tallies.items()), sep="\n")
     assert renders <= 2
     for name, tally in tallies.items():
         assert (tally.differences, tally.misses) == ({}, {}), name
-        assert tally.queries / tally.pages <= BY_HAND[name] + 1, name
+        assert tally.queries_per_page <= BY_HAND[name] + 1, name

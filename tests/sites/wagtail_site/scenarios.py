@@ -11,14 +11,14 @@ from wagtail.models import Page, PageViewRestriction
 
 from django_stampede.testing import capture_refreshes
 from tests.sites import explained, recipe
-from tests.sites.harness import Visitor, is_hit, token_in, warm
+from tests.sites.harness import Visitor, is_hit, opened, token_in, warm
 from tests.sites.wagtail_site import content
 from tests.support.explaining import report
 
 
 @pytest.fixture(scope="session")
 def urls(database):
-    return content.create()
+    return opened(content.create())
 
 
 def logged_in(name):
@@ -32,23 +32,24 @@ def with_a_basket():
     return visitor
 
 
-# Each with the most queries that she may cause, as a share of the uncached site's.
 VISITORS = {
-    "anonymous": (lambda: Visitor(before_each_page=Visitor.forget_cookies), 0),
-    "logged in": (lambda: logged_in("reader"), 4 / 27),
-    "with a basket": (with_a_basket, 4 / 27),
-    "with a message": (lambda: Visitor(before_each_page=Visitor.leave_message), 0),
-    "editor": (lambda: logged_in("editor"), 1 / 3),
+    "anonymous": lambda: Visitor(before_each_page=Visitor.forget_cookies),
+    "logged in": lambda: logged_in("reader"),
+    "with a basket": with_a_basket,
+    "with a message": lambda: Visitor(before_each_page=Visitor.leave_message),
+    "editor": lambda: logged_in("editor"),
 }
+# Queries per page with by_hand/wagtail.md. The learned holes are measured against these.
+BY_HAND = {"anonymous": 0, "logged in": 4, "with a basket": 1, "with a message": 0, "editor": 9}
 
 
 def test_each_visitor_gets_hits_that_equal_her_uncached_pages(urls, cold):
     warm(urls)
-    tallies = {name: make().tour(urls) for name, (make, _) in VISITORS.items()}
+    tallies = {name: make().tour(urls) for name, make in VISITORS.items()}
     print("", *(f"Wagtail, {name}: {tally}" for name, tally in tallies.items()), sep="\n")
     for name, tally in tallies.items():
         assert (tally.differences, tally.misses) == ({}, {}), name
-        assert tally.query_ratio <= VISITORS[name][1], name
+        assert tally.queries_per_page == pytest.approx(BY_HAND[name], abs=0.3), name
 
 
 def test_an_editors_misses_fill_the_cache_with_nothing_of_hers(urls, cold):
@@ -100,7 +101,7 @@ def test_without_the_recipes_holes_explain_cache_names_their_lines(urls, cold, s
     (tmp_path / name).parent.mkdir()
     (tmp_path / name).write_text(re.sub(r"{% (end)?nocache.*?%}", "", source))
     settings.TEMPLATES = [{**settings.TEMPLATES[0], "DIRS": [tmp_path]}]
-    settings.STAMPEDE_PAGES = {}
+    settings.STAMPEDE_PAGES = {"LEARN_HOLES": False}
     found, lines = report(*pages), enumerate(source.splitlines(), 1)
     personal = {n for n, line in lines if re.search("{% wagtailuserbar|user.is_|in messages", line)}
     assert explained.lines_to_wrap(found) == {name: personal} and len(personal) == 3
