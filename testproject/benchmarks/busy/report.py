@@ -58,7 +58,9 @@ def lines(result):
     yield _verdict(f"Hits, at least {result.least_hits:.0%}", total.hit_share >= result.least_hits)
     yield _verdict(f"SQL, at most {result.most_sql:.0%}", total.sql_share <= result.most_sql)
     differing = f"{total.differing_hits} of {total.compared_hits:,} compared hits"
-    yield _verdict(f"{differing} differ from the uncached page, at most 0", not total.differing_hits)
+    yield _verdict(
+        f"{differing} differ from the uncached page, at most 0", not total.differing_hits
+    )
     yield from result.differences[:3]
 
 

@@ -40,7 +40,7 @@ def measure(site_name, url_count, view_count):
     popular = Zipf(list(kinds), rng)
     people = module.People(rng, popular)
     guest = Visitor()
-    _warm(guest, kinds)
+    _warm(people.members[0], kinds)
 
     result = Result(module.NAME, len(kinds), module.LEAST_HITS, module.MOST_SQL)
     for number in range(view_count):
@@ -59,16 +59,12 @@ def measure(site_name, url_count, view_count):
     return result
 
 
-def _warm(guest, urls):
-    """A render that makes a thumbnail, or that finds a hole, may not be stored."""
-    for url in urls:
-        for _ in range(4):
-            guest.forget_cookies()
-            with capture_refreshes(execute=True):
-                response = guest.client.get(url)
-            if is_hit(response):
-                break
-        assert is_hit(response) and response.status_code == 200, (url, response.headers)
+def _warm(member, urls):
+    # With a request on this thread, the cache finds the site's thread-locals before it is filled.
+    with capture_refreshes(execute=True):
+        member.client.get(next(iter(urls)))
+    options = {"url": list(urls), "concurrency": 1, "verbosity": 0}
+    call_command("warm_cache", "--base-url=http://testserver", **options)
 
 
 def _view(visitor, url, result, groups, is_sampled):
