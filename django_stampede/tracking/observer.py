@@ -83,7 +83,9 @@ class Observer:
                 statement = self._query_reads
                 fields = quiet() if self._can_repeat(statement, capture) else None
                 with suppress(Exception):  # a compiler that is not Django's may lack something
-                    select = select_of(query, statement.reads, result, fields, self._catalog)
+                    select = select_of(
+                        query, statement.reads, result, fields, self._is_text_exact()
+                    )
             return result
         finally:
             if capture and select:
@@ -91,6 +93,10 @@ class Observer:
             elif capture and self._query_reads:
                 capture.database.whole_tables |= self._query_reads.reads
             self._query, self._query_reads = outer
+
+    def _is_text_exact(self) -> bool:
+        # On SQLite only a write reads the catalog, so this one may be from before a migration.
+        return self._catalog.compares_text_exactly and self._catalog.as_of > schema_changed.at
 
     def _can_repeat(self, statement: Statement, capture: Capture) -> bool:
         """Whether a recheck could run it, and get the same rows if none have changed."""

@@ -16,7 +16,6 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_stampede.core.database import Question, SelectRun
 from django_stampede.hooks.queries import OrmQuery
-from django_stampede.tracking.catalog import Catalog
 from django_stampede.tracking.quiet import quiet_columns
 from django_stampede.tracking.shapes import Rows, marks_of_select
 
@@ -36,11 +35,11 @@ def select_of(
     tables: frozenset[str],
     result: object,
     quiet: frozenset[int] | None,
-    catalog: Catalog,
+    is_text_exact: bool,
 ) -> SelectRun:
     """`quiet` is None for a query that is not to be run again."""
     rows = query.rows_in(result)
-    marks = marks_of_select(query, tables, rows, catalog.compares_text_exactly)
+    marks = marks_of_select(query, tables, rows, is_text_exact)
     select = SelectRun(tuple((table, frozenset(each)) for table, each in marks.items()))
     if quiet is None or rows is None or len(rows) > MAX_ROWS or query.takes_locks:
         return select

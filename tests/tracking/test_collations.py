@@ -39,10 +39,16 @@ def read():
 def test_a_row_is_found_under_another_spelling(kind, deploy):
     config = {**deploy("standalone").config, "KEY_PREFIX": uuid.uuid4().hex[:8]}
     config["STAMPEDE"] = {"TRACK": {}}
-    with getattr(databases, kind)() as database, Worker(database, config) as worker:
-        worker(create_tables)
-        worker(ignore_case)
-        worker(save, "Ann")
-        assert worker(read) == []
-        worker(save, "BO")
-        assert worker(read) == ["BO"]
+    with (
+        getattr(databases, kind)() as database,
+        Worker(database, config) as writer,
+        Worker(database, config) as reader,
+    ):
+        writer(create_tables)
+        reader(save, "Ann")  # so that it has a catalog from before the change
+        writer(ignore_case)
+        for saver in (writer, reader):
+            saver(save, "Ann")
+            assert reader(read) == []
+            saver(save, "BO")
+            assert reader(read) == ["BO"]

@@ -25,6 +25,7 @@ def two_workers(kind, config):
         Worker(database, config) as reader,
     ):
         writer(create_tables)
+        reader(start, "first")  # on SQLite, it goes by labels only once it has written
         yield writer, reader
 
 
@@ -126,5 +127,7 @@ def test_nor_on_a_cluster(deploy):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_mark_is_needed(pair, kind):
+    if kind == "label" and pair[0](databases.vendor_of) == "mysql":
+        pytest.skip("MySQL ignores case, so no query goes by labels.")
     counts = (each for seed in range(8) for each in rounds(pair, f"{kind[0]}{seed}", 40, kind))
     assert any(map(wrong_in, counts))
