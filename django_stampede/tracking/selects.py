@@ -31,11 +31,15 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
 
 
 def select_of(
-    query: OrmQuery, tables: frozenset[str], result: object, quiet: frozenset[int] | None
+    query: OrmQuery,
+    tables: frozenset[str],
+    result: object,
+    quiet: frozenset[int] | None,
+    is_text_exact: bool,
 ) -> SelectRun:
     """`quiet` is None for a query that is not to be run again."""
     rows = query.rows_in(result)
-    marks = marks_of_select(query, tables, rows)
+    marks = marks_of_select(query, tables, rows, is_text_exact)
     select = SelectRun(tuple((table, frozenset(each)) for table, each in marks.items()))
     if quiet is None or rows is None or len(rows) > MAX_ROWS or query.takes_locks:
         return select
