@@ -86,7 +86,7 @@ def note_count(name: object) -> None:
     if capture is None or not capture.is_tracked:
         return
     # Without its numbers, so that a counter for each product is one reason and one warning.
-    what = f"the cache key {re.sub(r'[0-9]+', '#', str(name))!r}"
+    what = f"the cache key {re.sub(r'[0-9a-f]{16,}|[0-9]+', '#', str(name))!r}"
     capture.writes.setdefault(what, calling_line() or "a logging handler")
     if capture.tracer:
         capture.tracer.note("write", what)

@@ -5,18 +5,21 @@
    visitor comes: a page that only guests see is quicker without holes.
 3. The replay is repeated while it learns more. If that leads nowhere, the view's pages with this
    template are left alone for a while.
+4. A page that has holes keeps them: when it is stale or has ended, a replay renders the next.
 """
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from django.core.signals import setting_changed
 
 from django_stampede.conf.pages import site_settings
+from django_stampede.core.entry import Entry
 from django_stampede.holes.facts import Fact, FactStore
 from django_stampede.holes.learner import Lesson
 from django_stampede.holes.stored import CannotFill, Holes
-from django_stampede.pages.stored import NEEDS_HOLES, Page, Record
+from django_stampede.pages.stored import NEEDS_HOLES, Page, Record, from_stored
 from django_stampede.pages.visit import Visit
 from django_stampede.runtime.primitives import BoundedDict
 from django_stampede.visitor.audience import dependence_of
@@ -42,6 +45,15 @@ def wants_holes(old: Record | None) -> bool:
         return bool(old.holes and Holes.loads(old.holes).learned)
     except CannotFill:
         return False
+
+
+def page_with_holes(visit: Visit, entry: Entry) -> Page | None:
+    """The page in an entry that has ended, if the next one is to have learned holes too."""
+    with suppress(Exception):  # it may be anything, and is about to be replaced
+        page = from_stored(visit.handle.runtime.codec.value(entry))
+        if isinstance(page, Page) and wants_holes(page) and may_learn(visit):
+            return None if page.needs_visitor else page
+    return None
 
 
 async def keep_facts(store: FactStore, visit: Visit, lesson: Lesson, *, gains: bool) -> None:

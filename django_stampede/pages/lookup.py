@@ -78,6 +78,8 @@ async def _look_up(visit: Visit, variant: VariantKey) -> Outcome | VariantKey:
     record = None if isinstance(found, Missing) else from_stored(found.value)
     if not isinstance(record, Page) and unstored.is_probe(visit):
         return await render_as_probe(visit)
+    if isinstance(found, Missing) and found.entry:
+        return await _found_ended(visit, variant, found.entry)
     if isinstance(found, Missing) or record is None:
         return await _miss(visit, variant, found.entry)
     if isinstance(record, Page):
@@ -109,6 +111,17 @@ async def _found_page(
         admission.note_hit_on_variant(visit, variant)
     own_render = await _refresh(visit, variant, found, page) if is_stale else None
     return own_render or Outcome("hit", page, found.entry, filling, variant.key, found)
+
+
+async def _found_ended(visit: Visit, variant: VariantKey, entry: Entry) -> Outcome | VariantKey:
+    """If the page had learned holes, a visitor's own render would only lead to a replay."""
+    page = None if visit.replay else learning.page_with_holes(visit, entry)
+    is_for_visitor = page and not page.audience.excludes(visit.request, visit.visitor)
+    if page and is_for_visitor and variants.variant_of(visit.request, page.vary) == page.variant:
+        as_stored = VariantKey(variant.key, sorted({*variant.vary, *page.vary}))
+        if _can_replay(visit, as_stored):
+            return await _miss(visit, as_stored, entry, NEEDS_HOLES)
+    return await _miss(visit, variant, entry)
 
 
 async def _found_marker(

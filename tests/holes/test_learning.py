@@ -72,6 +72,20 @@ def test_it_can_be_turned_off(site, ann):
     assert ann.hits() == [False] * 3 and replays_in(requests) == 0
 
 
+def test_after_a_write_one_render_gives_the_page_with_its_holes(each_site):
+    row = Group.objects.create(name="old")
+    requests = serve(each_site, GREETING, lambda: {"title": Group.objects.get().name})
+    ann, guest = Person(each_site, "ann"), Person(each_site, "guest", is_member=False)
+    ann.get()
+    for first, second in ((guest, ann), (ann, guest)):
+        requests.clear()
+        row.name += "er"
+        row.save()
+        invalidate_url("http://testserver/page/")  # for the decorator, which does not track
+        assert first.hits(1) + second.hits(1) == [False, True]
+        assert (len(requests), replays_in(requests)) == (1, 1)
+
+
 def test_a_refresh_keeps_the_holes(site, ann):
     requests = serve(site, GREETING)
     ann.get()
