@@ -11,6 +11,7 @@ import redis
 from django.core.exceptions import ImproperlyConfigured
 
 from django_stampede.ops.stats.summary import summarize
+from django_stampede.runtime.executors import drive
 from django_stampede.stores.redis import scripts, store  # noqa: F401 (it imports every script)
 from testproject.servers import free_port, wait_until_listening
 from tests.support.callers import Loader, eventually, spawn
@@ -66,6 +67,14 @@ def test_every_script_runs(configure, url, caplog):
         revoke("slow")
         load.finish()
         assert (leader.result(), cache.get("slow")) == ("new", None)
+    server, key = cache.handle().store, cache.make_key("k")
+    cache.put("k", 1, (60, 600))
+    assert all(drive(server.fingerprints([key], "primary")))
+    assert drive(server.count_processes("token", 5)) >= 1
+    drive(server.allow_overlap(key, 0.1, 1))
+    drive(server.watch_builds([key], 1))
+    assert cache.refresh("k", 60, Loader()) == "new"
+    assert drive(server.outdate_ledger(0))
     counter_of(cache).count("pages", "hit", "view")
     assert summarize().by_kind["pages"].hit == 1
     assert "Could not store" not in caplog.text

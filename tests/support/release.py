@@ -10,6 +10,7 @@ from django.core.wsgi import get_wsgi_application
 from django.http import HttpResponse
 from django.template import engines
 from django.urls import path
+from django_redis import get_redis_connection
 
 from django_stampede import cache_exempt, get_cache, invalidate_url
 from tests import settings as stock
@@ -35,10 +36,12 @@ TEMPLATE = engines["django"].from_string(
 def product(request, number):
     """Plain keys stand in for the database, and note how many queries ran at once."""
     cache = get_cache()
-    cache.set(f"at once:{cache.incr('running', ignore_key_check=True)}", True, None)
+    # Past the backend, to which counting is an effect that keeps a page from being stored.
+    redis, running = get_redis_connection(), cache.make_key("running")
+    cache.set(f"at once:{redis.incr(running)}", True, None)
     rows = {"price": cache.get(f"price:{number}", 1), "menu": lambda: cache.get("menu", "tea")}
     time.sleep(0.05)
-    cache.decr("running")
+    redis.decr(running)
     return HttpResponse(TEMPLATE.render({"number": number, **rows}, request))
 
 

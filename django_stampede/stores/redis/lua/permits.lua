@@ -5,7 +5,7 @@
 -- has the queued and the lately returned, scored by when to forget them.
 -- ARGV: channel, the action ('ask', 'return' or 'renew'), the limit, lease ms, the pause after a
 -- loss in ms, rank, the ms that the caller has waited so far, and then the tokens.
-local unpack = unpack or table.unpack
+local unpack = table.unpack or unpack
 local opens, holders, queue, known = unpack(KEYS)
 local action, limit, lease = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 local tokens, DAY, RETURNED_KEPT = {unpack(ARGV, 8)}, 86400000, 2000

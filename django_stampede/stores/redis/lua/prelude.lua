@@ -10,7 +10,7 @@
 
 -- An entry ends in MAGIC, and its last TAIL bytes differ for each write.
 local MAGIC, TAIL = '\245Stp', 40
-local unpack = unpack or table.unpack
+local unpack = table.unpack or unpack
 
 -- A short name for exactly these bytes. It must agree with fingerprint_of() in core/entry.py.
 local function fingerprint_of(bytes)
