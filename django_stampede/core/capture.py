@@ -266,8 +266,9 @@ def note_hit(
     if not captures:
         return
     capture = captures[-1]
-    if entry.tables_read and cache.tracker:
-        cache.tracker.depend_on(entry.tables_read)
+    tables_read = entry.tables_read
+    if tables_read and cache.tracker and (capture.is_in_build or not tables_read.is_output):
+        cache.tracker.depend_on(tables_read)
     if entry.keys_read:
         note_keys_of(cache, entry.keys_read)
     if capture.is_in_build:

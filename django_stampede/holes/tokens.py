@@ -27,7 +27,7 @@ class Tokens:
         self._request = request
         self.made = collector.csrf_tokens
         self._replaced = collector.replaced_tokens
-        self._secret = request.META.get(private.CSRF_SECRET)
+        self._secret = private.csrf_secret(request)
         self._had_nonce = bool(private.used_nonce(request))
         # Whether one was used where no hole can be made of it.
         self.hides_csrf = False
@@ -43,7 +43,7 @@ class Tokens:
         """The text without its tokens, and their places among the given ones."""
         # Only tokens that we saw being made. A visitor could post their own inside a link,
         # and a hole there would send them the token of everyone who follows it.
-        secret = self._request.META.get(private.CSRF_SECRET)
+        secret = private.csrf_secret(self._request)
         shown = {
             token
             for token in self.made.union(made_before)

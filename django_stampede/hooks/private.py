@@ -141,7 +141,12 @@ def source_line(frame: FrameType, line: int) -> int:
 
 def used_nonce(request: HttpRequest) -> str:
     """The request's CSP nonce, Django's or django-csp's, if anything has asked for it."""
-    return str(getattr(request, "_csp_nonce", None) or "")
+    attributes = vars(unwrap_drf_request(request))  # to a watch, this is no read
+    return str(attributes.get("_csp_nonce") or "")
+
+
+def csrf_secret(request: HttpRequest) -> str | None:
+    return dict.get(request.META, CSRF_SECRET)  # nor is this
 
 
 def lazy_nonce(request: HttpRequest) -> object:

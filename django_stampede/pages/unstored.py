@@ -121,7 +121,7 @@ def _history_of(request: HttpRequest, view: str) -> _ViewHistory:
 
 def _name_of(request: HttpRequest, view: str) -> str:
     match = request.resolver_match
-    route = f"{match.view_name} {match.route}" if match else ""
+    route = f"{id(match.func)} {match.route}" if match else ""  # its `view_name` is slow
     return f"{view} {route} {session_cookie() in request.COOKIES}"
 
 

@@ -6,7 +6,7 @@ from django.http import HttpRequest
 from django.middleware.csrf import CSRF_TOKEN_LENGTH
 from django.utils.html import escapejs
 
-from django_stampede.hooks.private import CSRF_SECRET, is_unevaluated, unmask_csrf_token, used_nonce
+from django_stampede.hooks.private import csrf_secret, is_unevaluated, unmask_csrf_token, used_nonce
 
 _TOKEN_RUNS = re.compile(rf"[a-zA-Z0-9]{{{CSRF_TOKEN_LENGTH},}}")
 # A token can touch other letters, as in "%3D<token>". A longer run is data, such as base64.
@@ -14,7 +14,7 @@ _NEIGHBOURS = 32
 
 
 def holds_csrf_token(text: str, request: HttpRequest) -> bool:
-    if not (secret := request.META.get(CSRF_SECRET)):
+    if not (secret := csrf_secret(request)):
         return False
     return secret in text or any(
         unmask_csrf_token(run[start : start + CSRF_TOKEN_LENGTH]) == secret

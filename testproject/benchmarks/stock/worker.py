@@ -22,7 +22,7 @@ from django.views.decorators.cache import never_cache
 from testproject.benchmarks.browser import visit
 
 UNCACHED, DJANGO, OURS = "no middleware", "Django's site cache", "django-stampede"
-BODY = "x" * 10_000
+BODY = ('<li class="item"><a href="/books/17/">The title of a book</a>, 9.50</li>\n' * 137)[:10_000]
 TURN_SECONDS = 0.04
 COOKIES = f"csrftoken={'a' * 32}"
 STOCK_MIDDLEWARE = [
