@@ -25,7 +25,7 @@ hypothesis_settings.load_profile("seeded")
 
 # In these, the default run pairs the decorator with sync and the middleware with async. The slow
 # run has the other two pairs.
-HALVED = {"test_inputs", "test_outer_layers", "test_http"}
+HALVED = {"test_inputs", "test_outer_layers", "test_http", "test_privacy", "test_refresh"}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,7 +12,7 @@ SHOWN = (
     *("Hit, 100 B", "Async hit", "Twenty cold fragments"),
 )
 OURS, PEER = "#0072b2", "#9aa4b3"
-PEERS = ("django-", "dogpile", "cacheops", "cashews", "cache_page", "{% cache %}")
+PEERS = ("Django", "django-", "dogpile", "cacheops", "cashews", "cache_page", "{% cache %}")
 
 
 def is_peer(name):

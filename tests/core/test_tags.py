@@ -55,6 +55,7 @@ def test_a_tag_lives_as_long_as_its_longest_entry(cache, extend):
     assert cache.get("k") == 1
 
 
+@pytest.mark.slow
 def test_softly_invalidating_1000_entries_makes_no_reader_wait(cache):
     keys, gate = [f"k{n}" for n in range(1000)], threading.Event()
     cache.remember_many(keys, (60, 600), lambda ks: dict.fromkeys(ks, "old"), tags="all")

@@ -37,6 +37,7 @@ def stocked_database(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_run(page, stocked_database, start_server, tmp_path):
     database = shutil.copy(stocked_database, tmp_path)
     env = {**os.environ, **SHOP, "SHOP_DATABASE": database, "REDIS_URL": start_server().url}

@@ -69,6 +69,7 @@ def test_metrics_have_no_key_in_their_labels(cache):
 
 
 @pytest.mark.parametrize("tool", ["toolbar", "sentry", "tracing"])
+@pytest.mark.slow
 def test_tools_that_patch_the_cache_and_redis(deployment, tool):
     # In a process of their own, since their patches cannot be undone.
     command = [

@@ -41,6 +41,7 @@ def connections(server, name):
 
 
 @pytest.mark.parametrize("how", ["retry_on_timeout", "retry", "url", "cluster"])
+@pytest.mark.slow
 def test_a_stalled_incr_or_add_is_sent_once(connect, deploy, how):
     server = deploy("one_endpoint").primaries[0]
     with Proxy(server.port) as proxy:
@@ -157,6 +158,7 @@ def add_users(server):
 
 @needs_streaming
 @pytest.mark.parametrize("also_for_the_client", [False, True])
+@pytest.mark.slow
 def test_a_renewed_token_reaches_every_connection(connect, either, also_for_the_client, flavour):
     (server, client), tokens = either, Tokens()
     add_users(server)

@@ -136,6 +136,7 @@ def test_a_set_up_that_redis_asyncio_lacks_falls_back_to_threads(
 
 
 @pytest.mark.parametrize("pool", ["redis.ConnectionPool", "redis.BlockingConnectionPool"])
+@pytest.mark.slow
 def test_200_waiters_on_a_pool_of_5(connect, start_server, pool):
     server = start_server()
     cache = connect(

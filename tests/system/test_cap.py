@@ -146,6 +146,7 @@ def test_a_free_permit_costs_no_round_trip(configure, start_server, flavoured):
     assert trips(MAX_CONCURRENT_REBUILDS=4) == trips()
 
 
+@pytest.mark.slow
 def test_300_slow_callbacks_far_from_redis_keep_their_leases(configure, start_server):
     """Renewed one by one, the last of them would be 15 s late."""
     server, load, keys = start_server(), Loader(held=True), [f"k{n}" for n in range(300)]

@@ -21,7 +21,8 @@ from tests.support.internals import wait_for_refreshes
 
 
 @pytest.mark.parametrize(
-    "server", ["gunicorn", "uvicorn", pytest.param("gevent", marks=pytest.mark.slow)]
+    "server",
+    ["gunicorn", *(pytest.param(name, marks=pytest.mark.slow) for name in ("uvicorn", "gevent"))],
 )
 def test_200_requests_render_once_and_none_waits_for_a_stale_page(cache, serve, server):
     def texts(url):
@@ -129,6 +130,7 @@ def test_a_child_can_write_to_a_map_that_its_parent_was_writing_to():
 @pytest.mark.parametrize(
     ("run", "loops"), [(lambda f: async_to_sync(f)(), 2000), (lambda f: asyncio.run(f()), 200)]
 )
+@pytest.mark.slow
 def test_short_lived_loops_leak_nothing(configure, start_server, run, loops):
     own, me = start_server(), psutil.Process()
     cache = configure(params={"LOCATION": own.url})

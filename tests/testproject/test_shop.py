@@ -119,6 +119,7 @@ def test_a_german_editor_gets_german_answers(editors):
 
 
 @pytest.mark.parametrize("price", ["-0.01", "NaN", "1e9", ""])
+@pytest.mark.slow
 def test_a_wrong_price_is_refused(editors, price):
     english, _ = editors
     english.submit("/products/11/edit/", status=200, name="Lamp 11", price=price)
