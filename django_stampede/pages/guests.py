@@ -8,8 +8,9 @@ process keeps their text for the guests who lack it too, for as long as the page
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from django.conf import settings
 from django.core.signals import setting_changed
-from django.http import HttpResponseBase
+from django.http import HttpRequest, HttpResponseBase
 
 from django_stampede.core.capture import Capture, capturing
 from django_stampede.core.entry import Entry
@@ -21,7 +22,9 @@ from django_stampede.pages.filling import fill
 from django_stampede.pages.variants import variant_of
 from django_stampede.pages.visit import Visit
 from django_stampede.runtime.primitives import BoundedDict
+from django_stampede.visitor import secrets
 from django_stampede.visitor.audience import Audience, dependence_of
+from django_stampede.visitor.inputs import Input
 from django_stampede.visitor.reads import Reads
 from django_stampede.visitor.reasons import Evidence, findings_in
 from django_stampede.visitor.watch import watch_of
@@ -102,13 +105,26 @@ async def fill_and_watch(
         texts = await fill(visit.handle.executor, request, response, filling)
 
     holes = filling.holes
-    own_tokens = any(hole == "csrf" for _, hole in holes.places)
-    has_token = len(collector.csrf_tokens) > own_tokens or private.used_nonce(request)
-    is_long = sum(len(text) for _, text in texts) > MAX_TEXT
-    if has_token or is_long or collector.has_hole_in_place or _has_used_data(capture):
+    places = [
+        (offset, KnownText(text) if type(hole) is NodeHole else hole)
+        for (offset, hole), (_, text) in zip(holes.places, texts, strict=True)
+    ]
+    text = "".join(hole.text for _, hole in places if type(hole) is KnownText)
+    own_tokens = any(hole == "csrf" for _, hole in places)
+    has_made_token = len(collector.csrf_tokens) > own_tokens or private.used_nonce(request)
+    is_personal = has_made_token or _may_show_secret(request, reads, text)
+    must_run = collector.has_hole_in_place or _has_used_data(capture)
+    if is_personal or must_run or len(text) > MAX_TEXT:
         _by_key.put(key, _GuestHoles(entry.fingerprint))
     else:
-        _by_key.put(key, _judge(visit, entry, reads, holes, texts))
+        _by_key.put(key, _judge(visit, entry, reads, holes._replace(places=places)))
+
+
+def _may_show_secret(request: HttpRequest, reads: Reads, text: str) -> bool:
+    """No audience leaves out a guest for their CSRF cookie, or for one that middleware has read."""
+    if Input("cookie", settings.CSRF_COOKIE_NAME) in reads.inputs:
+        return True
+    return bool(secrets.cookies_shown(text, request)) or secrets.holds_csrf_token(text, request)
 
 
 def _has_used_data(capture: Capture) -> bool:
@@ -119,9 +135,7 @@ def _has_used_data(capture: Capture) -> bool:
     return bool(used_database or used_cache or capture.writes)
 
 
-def _judge(
-    visit: Visit, entry: Entry, reads: Reads, holes: Holes, texts: Sequence[tuple[int, str]]
-) -> _GuestHoles:
+def _judge(visit: Visit, entry: Entry, reads: Reads, holes: Holes) -> _GuestHoles:
     assert holes.learned
     inputs = reads.inputs
     dependence = dependence_of(inputs)
@@ -132,11 +146,7 @@ def _judge(
     if audience.excludes(visit.request, visit.visitor):
         return _GuestHoles(entry.fingerprint, audience=audience, was_left_out=True)
 
-    places = [
-        (offset, KnownText(text) if type(hole) is NodeHole else hole)
-        for (offset, hole), (_, text) in zip(holes.places, texts, strict=True)
-    ]
-    known = Holes(places, charset=holes.charset, sets_csrf_cookie=holes.sets_csrf_cookie)
+    known = Holes(holes.places, charset=holes.charset, sets_csrf_cookie=holes.sets_csrf_cookie)
     variant = variant_of(visit.request, dependence.vary, inputs)
     return _GuestHoles(
         entry.fingerprint, known, audience, dependence.vary, variant, reads.watched_variables

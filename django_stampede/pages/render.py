@@ -48,8 +48,6 @@ from django_stampede.visitor.reasons import Evidence
 from django_stampede.visitor.transit import entered_unseen
 from django_stampede.visitor.watch import watch_of
 
-# A shorter cookie value is too likely to be in a page by chance.
-_SHORTEST_SECRET = 10
 _UNKNOWN_READ = Read("the view")
 
 
@@ -120,9 +118,7 @@ async def render_page(visit: Visit, capture: Capture, learning: Learning = "off"
     headers = [list(header) for header in response.items()]
     stored_holes = holes.dumps() if holes else ""
     text = f"{headers}{body.decode('latin-1') if len(body) <= MAX_BODY else ''}{stored_holes}"
-    # A cookie can also be read from the raw header, or by outer middleware.
-    cookies = before.request.COOKIES.items()
-    shown = {name for name, value in cookies if len(value) >= _SHORTEST_SECRET and value in text}
+    shown = secrets.cookies_shown(text, before.request)
 
     inputs = {Input("cookie", name): _UNKNOWN_READ for name in shown}
     inputs |= before.unwatched_inputs() | reads.inputs
@@ -255,7 +251,7 @@ def _may_show_ignored_params(request: HttpRequest, inputs: Inputs, text: str) ->
         return True
     for name, values in request.GET.lists():
         is_left_out = site_settings().ignore_params.match(name)
-        is_shown = any(len(value) >= _SHORTEST_SECRET and value in text for value in values)
+        is_shown = any(len(each) >= secrets.SHORTEST_SECRET and each in text for each in values)
         if is_left_out and is_shown and Input("attribute", PARAMETER + name) not in inputs:
             return True
     return False

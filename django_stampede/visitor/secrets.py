@@ -11,6 +11,14 @@ from django_stampede.hooks.private import csrf_secret, is_unevaluated, unmask_cs
 _TOKEN_RUNS = re.compile(rf"[a-zA-Z0-9]{{{CSRF_TOKEN_LENGTH},}}")
 # A token can touch other letters, as in "%3D<token>". A longer run is data, such as base64.
 _NEIGHBOURS = 32
+# A shorter value is too likely to be in a page by chance.
+SHORTEST_SECRET = 10
+
+
+def cookies_shown(text: str, request: HttpRequest) -> set[str]:
+    """A cookie can also be read from the raw header, or by outer middleware."""
+    cookies = request.COOKIES.items()
+    return {name for name, value in cookies if len(value) >= SHORTEST_SECRET and value in text}
 
 
 def holds_csrf_token(text: str, request: HttpRequest) -> bool:

@@ -1,6 +1,7 @@
 """Guests are spared the learned holes that print the same for each. `Person` checks each page."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from django.contrib.auth.models import Group
@@ -14,6 +15,7 @@ from tests.support.learning import Person, is_reference, serve, set_up
 from tests.support.site import is_hit
 
 runs = []
+passed = SimpleNamespace(cookie="")  # a plain global, which no watch sees
 
 
 def helpers(request):
@@ -28,6 +30,7 @@ def helpers(request):
 
     return {
         "count": count,
+        "passed": lambda: passed,
         "mark": mark,
         "groups": Group.objects.count,
         "motto": lambda: cache.get("motto"),
@@ -109,6 +112,25 @@ def test_a_guest_who_brings_what_a_hole_reads_gets_their_own(site, source, ask, 
     assert ask(site).text == shown
     runs.clear()
     assert guest.get().text != shown and runs == []
+
+
+@pytest.mark.parametrize("secrets", ["ab", "-b"])
+def test_no_guest_gets_the_csrf_cookie_of_another(site, secrets):
+    serve(site, "{% if not user.is_staff %}{{ request.COOKIES.csrftoken }}{% endif %}")
+    Person(site, "ann").hits(2)
+    for secret in (letter.strip("-") * 32 for letter in secrets):
+        response = site.visitor(**({"csrftoken": secret} if secret else {})).get()
+        assert response.text == secret
+
+
+def test_nor_a_secret_that_middleware_passed_on(site):
+    add_layer(site, lambda request: setattr(passed, "cookie", request.COOKIES.get("id", "")))
+    page_with_hole(site, "{{ request.META.CSRF_COOKIE }}{{ passed.cookie }}")
+    for name in ("id", "csrftoken"):
+        invalidate_url("http://testserver/page/")
+        Person(site, "ann").hits(2)
+        texts = [site.visitor(**{name: letter * 32}).get().text for letter in "ab"]
+        assert texts == ["a" * 32, "b" * 32]
 
 
 def test_the_first_guests_own_text_is_not_kept(site):
