@@ -20,6 +20,7 @@ _NOT_FOR_THE_PAGE = frozenset(
 _NAMES_NOT_FOR_THE_PAGE = frozenset(name for _, name in _NOT_FOR_THE_PAGE)
 # The functions that evaluate a lazy object, pass a call on to it, and work out a cached property.
 _MEMOIZING = frozenset({"_setup", "inner", "__get__"})
+_WATCH = "django_stampede.hooks.request"
 GO_BETWEENS = ("django.", "django_stampede.", "collections.", "copy.", "functools.", "asgiref.")
 
 
@@ -67,6 +68,15 @@ def calling_line() -> str | None:
         if line:
             return line
     return "an unknown line"
+
+
+def module_reading_request() -> str:
+    """The one that has asked the watched request's `META` or `COOKIES` for a key, if any has."""
+    modules = (module for module, _ in frames())
+    for module in modules:
+        if module == _WATCH:
+            return next((each for each in modules if each != _WATCH), "")
+    return ""
 
 
 def objects_being_memoized() -> Iterator[object]:

@@ -8,7 +8,6 @@ process keeps their text for the guests who lack it too, for as long as the page
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from django.conf import settings
 from django.core.signals import setting_changed
 from django.http import HttpRequest, HttpResponseBase
 
@@ -24,7 +23,6 @@ from django_stampede.pages.visit import Visit
 from django_stampede.runtime.primitives import BoundedDict
 from django_stampede.visitor import secrets
 from django_stampede.visitor.audience import Audience, dependence_of
-from django_stampede.visitor.inputs import Input
 from django_stampede.visitor.reads import Reads
 from django_stampede.visitor.reasons import Evidence, findings_in
 from django_stampede.visitor.watch import watch_of
@@ -112,7 +110,7 @@ async def fill_and_watch(
     text = "".join(hole.text for _, hole in places if type(hole) is KnownText)
     own_tokens = any(hole == "csrf" for _, hole in places)
     has_made_token = len(collector.csrf_tokens) > own_tokens or private.used_nonce(request)
-    is_personal = has_made_token or _may_show_secret(request, reads, text)
+    is_personal = has_made_token or _may_show_secret(request, text)
     must_run = collector.has_hole_in_place or _has_used_data(capture)
     if is_personal or must_run or len(text) > MAX_TEXT:
         _by_key.put(key, _GuestHoles(entry.fingerprint))
@@ -120,10 +118,8 @@ async def fill_and_watch(
         _by_key.put(key, _judge(visit, entry, reads, holes._replace(places=places)))
 
 
-def _may_show_secret(request: HttpRequest, reads: Reads, text: str) -> bool:
-    """No audience leaves out a guest for their CSRF cookie, or for one that middleware has read."""
-    if Input("cookie", settings.CSRF_COOKIE_NAME) in reads.inputs:
-        return True
+def _may_show_secret(request: HttpRequest, text: str) -> bool:
+    """One that middleware has read, and passed on past the watch."""
     return bool(secrets.cookies_shown(text, request)) or secrets.holds_csrf_token(text, request)
 
 

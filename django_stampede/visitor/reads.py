@@ -9,10 +9,10 @@ from django.http import HttpRequest
 
 from django_stampede.conf.pages import site_settings
 from django_stampede.core.capture import Tracer
-from django_stampede.hooks import instances
+from django_stampede.hooks import instances, private
 from django_stampede.hooks.objects import Undo, unwatched
 from django_stampede.hooks.request import EVERY, HEADER_MEMOS, OWN_PREFIXES, STOCK_ATTRIBUTES
-from django_stampede.hooks.stack import calling_line, objects_being_memoized
+from django_stampede.hooks.stack import calling_line, module_reading_request, objects_being_memoized
 from django_stampede.visitor.attributes import describe, is_variable, state_if_made_for
 from django_stampede.visitor.inputs import (
     BODY,
@@ -49,9 +49,23 @@ _AS_URL = {
     **dict.fromkeys(("QUERY_STRING", "query_string"), (QUERY,)),
     **dict.fromkeys(("RAW_URI", "REQUEST_URI"), (PATH, QUERY)),
 }
+_DJANGOS_READERS = ("django.middleware.", "django.utils.translation", "django_stampede.")
 _URL_PARTS = {"path": PATH, "method": METHOD, "body": BODY}
 # For a build whose key has the URL: it read the query as a whole, with any ignored parameters.
 WHOLE_QUERY = Input("scope", "query_string")
+
+
+def _is_djangos_cookie(kind: str, name: str) -> bool:
+    """Tokens are holes and the language is in the key, so no audience minds these cookies."""
+    if kind == "cookie":
+        return name in (settings.CSRF_COOKIE_NAME, settings.LANGUAGE_COOKIE_NAME)
+    return kind == "header" and name == private.CSRF_SECRET
+
+
+def _is_read_by_django() -> bool:
+    """To make a token or to choose the language. Anybody else may print it, or act on it."""
+    module = module_reading_request()
+    return not module or module.startswith(_DJANGOS_READERS)
 
 
 class Reads:
@@ -124,6 +138,8 @@ class Reads:
         else:
             self._note_first(kind, name)
         self._tell_follower(Input(kind, name))
+        if _is_djangos_cookie(kind, name) and not _is_read_by_django():
+            self.note("header", "HTTP_COOKIE")
         if kind in ("header", "scope"):
             for part in _AS_URL.get(name, ()):
                 self.note("attribute", part)

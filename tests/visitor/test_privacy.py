@@ -378,6 +378,20 @@ def test_an_echoed_masked_csrf_cookie_is_not_stored(site):
     assert status(site.visitor(csrftoken="ab" * 32).get()) == "fwd=bypass; detail=csrf"
 
 
+@pytest.mark.parametrize(
+    ("read", "shown"),
+    [
+        (lambda request: request.COOKIES.get("csrftoken", ""), "a" * 32),
+        (lambda request: request.META.get("CSRF_COOKIE", ""), "a" * 32),
+        (lambda request: request.COOKIES.get("django_language", ""), "en"),
+    ],
+)
+def test_a_page_that_missed_a_cookie_of_djangos_is_not_for_those_with_it(site, read, shown):
+    site.page(read)
+    assert site.get().text == ""
+    assert site.visitor(csrftoken="a" * 32, django_language="en").get().text == shown
+
+
 def test_a_view_that_logs_its_visitor_in_is_not_stored(site):
     names = iter(["alice", "bob"])
 
