@@ -493,11 +493,13 @@ class Build:
         # An orphan may have used its caller's closed resources, so its error says nothing.
         if not isinstance(error, Exception) or self._is_orphan:
             return
+        # Only where followers raise it: these frames hold the results, and a page's its response.
+        traceback = error.__traceback__ if self._loader.shares_errors else None
         for key in self.keys:
             name = self._loader.names[key]
             if is_callbacks_error:
                 self._results[key] = FlightResult(
-                    error=(error, error.__traceback__),
+                    error=(error, traceback),
                     started_at=self._started_at,
                     confirmed_at=sent_at if key in still_current else -math.inf,
                     refusal=refusal(name) if refuses_all else None,

@@ -227,7 +227,9 @@ async def _miss(
         return Outcome("refused", reason="failing")
     except WaitTimeout:
         return Outcome("refused", reason="overloaded")
-    except (Declined, PageFailed):  # by a replay
+    except (Declined, PageFailed) as error:  # by a replay
+        # Its frames refer back to it, and from Python 3.12 on they would keep the response alive.
+        error.__traceback__ = None
         return _no_page(visit, "busy")
 
     if isinstance(answer.outcome, PendingResponse):

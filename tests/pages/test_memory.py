@@ -42,7 +42,9 @@ def test_no_reference_cycle_holds_a_response(site, configure, kind, cap, monkeyp
 
     site.cached(view)
     handler = WSGIHandler()
-    cache.remember("loads the scripts", 60, str, tags="t")
+    # A server's first use of a script is an error, whose traceback is a cycle.
+    handler(RequestFactory().get("/page/?first").environ, lambda *args: None).close()
+    responses.clear()
     before = large_objects()
     for _ in range(2):
         invalidate_url("/page/", soft=kind == "refreshed")

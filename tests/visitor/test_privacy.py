@@ -90,8 +90,9 @@ def test_a_nonce_is_not_shared_but_a_policy_override_is(site, settings):
     site.outer(ContentSecurityPolicyMiddleware)
     site.page(lambda request: f"{get_nonce(request)}")
     site.cached(csp_override({"img-src": [CSP.SELF]})(lambda request: HttpResponse()), "own/")
-    assert site.get().content != site.get().content
-    assert status(site.get()) == "fwd=bypass; detail=nonce"
+    first, second = site.get(), site.get()
+    assert is_hit(second) and first.text != second.text
+    assert second["Content-Security-Policy"] == f"script-src 'nonce-{second.text}'"
     site.get("/own/")
     hit = site.get("/own/")
     assert (is_hit(hit), hit["Content-Security-Policy"]) == (True, "img-src 'self'")
