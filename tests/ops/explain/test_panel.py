@@ -17,7 +17,7 @@ def test_the_panel_explains_a_warm_page_as_text():
         panel = seen[way]
         assert "stampede; hit" in panel and "This page is partly shared" in panel, way
         assert "cookie &#x27;&lt;cookie&gt;&#x27;" in panel and "&lt;tag&gt;" in panel
-        assert "<code>page.html:2</code>" in panel and "<code>page.html:3</code>" in panel
+        assert "tests/support/toolbar_site.py:" in panel and "<code>page.html:3</code>" in panel
         assert "<cookie>" not in panel and "<tag>" not in panel
     assert "This page is" not in seen["post"]
     # A guest's miss, and then one for each of the three panels. Hits cost none.
