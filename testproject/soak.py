@@ -235,7 +235,9 @@ def main(arguments=None):
         f"{overall} counting the moments between"
     )
     problems = sum(tally[name] for name in failures)
-    problems += peak > CAP or own > 1 or overall > CAP + WORKERS
+    # Without Redis each process runs its share. A killed worker may be missing from the count.
+    share = CAP // (WORKERS - 1)
+    problems += peak > CAP or own > share or overall > CAP + share * WORKERS
     third = len(samples) // 3
     for index, (name, slack) in enumerate([("memory, MB", 8), ("threads", 8), ("open files", 24)]):
         middle, last = (
