@@ -1,20 +1,25 @@
 """Guests are spared the learned holes that print the same for each. `Person` checks each page."""
 
 import itertools
+import threading
 from types import SimpleNamespace
 
 import pytest
 from django.contrib.auth.models import Group
 from django.core.cache import cache
+from django.http import HttpResponse
 from django.shortcuts import render
 
 from django_stampede import invalidate_url
+from django_stampede.pages import guests
 from django_stampede.testing import capture_refreshes
+from django_stampede.visitor import state
 from tests.support.layers import add_layer
 from tests.support.learning import Person, is_reference, serve, set_up
 from tests.support.site import is_hit
 
 runs = []
+local = threading.local()
 passed = SimpleNamespace(cookie="")  # a plain global, which no watch sees
 
 
@@ -144,6 +149,34 @@ def test_an_attribute_of_the_request_is_compared(site):
     add_layer(site, lambda request: setattr(request, "country", request.headers.get("X-Country")))
     page_with_hole(site, "{{ request.country }}")
     assert [site.get(x_country=name).text for name in ("de", "fr")] == ["de", "fr"]
+
+
+@pytest.fixture
+def thread_local(monkeypatch):
+    monkeypatch.setattr(state, "_names", state._Names())
+    monkeypatch.setattr(passed, "local", local, raising=False)
+    yield
+    vars(local).clear()
+
+
+@pytest.mark.usefixtures("thread_local")
+def test_a_thread_local_that_this_process_did_not_know_may_have_been_read(site, monkeypatch):
+    def before(request):
+        vars(local).clear()
+        if "X-Country" in request.headers:
+            local.country = request.headers["X-Country"]
+
+    add_layer(site, before)
+    site.route(lambda request: HttpResponse(), "other/")
+    site.get("/other/", x_country="it")
+    guest = page_with_hole(site, "{{ passed.local.country }}")
+
+    # Another worker finds that page, and has seen no request with a country yet.
+    monkeypatch.setattr(state, "_names", state._Names())
+    guests._by_key.clear()
+    assert guest.get().text == ""
+    response = site.get(x_country="de")
+    assert (response.text, is_hit(response)) == ("de", True)
 
 
 def test_the_text_ends_with_its_entry(site):
