@@ -118,8 +118,10 @@ class LearnedFilling:
             if surprises and name_of(processor) in page.skipped:
                 self._give_up(*(Fact("gives", name_of(processor), name) for name in surprises))
         self._check_request()
-        withheld = {name: Placeholder(giving_up.variable(name)) for name in page.withheld}
-        self._processed = {**processed, **withheld} if withheld else processed
+        replaced = {name: Placeholder(giving_up.variable(name)) for name in page.withheld}
+        for name, value in page.shared_values.items():
+            replaced[name] = arguments.decode(value, arguments.no_row)
+        self._processed = {**processed, **replaced} if replaced else processed
         return processed
 
     def _give_up(self, *facts: Fact) -> None:

@@ -559,6 +559,7 @@ class Learner:
             request_memos=self._setup.memos(),
             attributes_read=self._setup.not_for_holes_to_change(read),
             stateful_tags=sorted(self._stateful_tags),
+            shared_values=self._processors.shared_values(looked_up & self._needed),
         )
         unknown = sorted({*holes.request_attributes, *self._setup.unsteady()} - values.keys())
         return holes._replace(learned=page, request_attributes=unknown)

@@ -1,16 +1,19 @@
 """The context processors of a render that the learner follows.
 
 One that reads the visitor as it runs is *eager*. A render that defers skips it, and each hit runs
-it. The others run in both, so neither may change an object of theirs that the other uses.
+it. The others run in both, so neither may change an object of theirs that the other uses. A plain
+value that both use is stored, since the processor may give another each time.
 """
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import NoReturn
 
-from django_stampede.holes import changes
+from django_stampede.holes import arguments, changes
 from django_stampede.holes.facts import Fact, Facts
 from django_stampede.holes.personal import FROM_PROCESSORS, PersonalVariables, Withheld
 from django_stampede.holes.scope import Layer
+from django_stampede.holes.stored import StoredArgument
 
 
 class Processors:
@@ -23,6 +26,7 @@ class Processors:
         self._personal = personal
         self._stop = stop
         self._states: dict[str, object] = {}  # of their variables, as they were given
+        self._plain: dict[str, object] = {}  # those of their variables that have no state
         self.skipped: list[str] = []
         self.changed: set[str] = set()  # the variables whose values the shared part has changed
 
@@ -46,6 +50,8 @@ class Processors:
         for name, value in output.items():
             if changes.can_change(value):
                 self._states[name] = changes.state_of(value)
+            elif not changes.has_identity(value):
+                self._plain[name] = value
 
     def begin(self, processed: Layer, *, defers: bool) -> None:
         """They have all run, and `processed` is their layer of the context."""
@@ -65,6 +71,15 @@ class Processors:
     def shared_objects(self, looked_up: set[str]) -> list[str]:
         """The variables that the shared part has used, and that a hole could change."""
         return sorted((looked_up & self._states.keys()) - self.changed)
+
+    def shared_values(self, used_by_both: set[str]) -> dict[str, StoredArgument]:
+        """Such as a random id, which a label in the shared part and a field in a hole both show."""
+        values = {}
+        for name in sorted(used_by_both & self._plain.keys()):
+            with suppress(arguments.Unstorable):
+                if self._personal.processed.get(name) is self._plain[name]:
+                    values[name] = arguments.encode(self._plain[name], arguments.no_row)
+        return values
 
     def _withheld(self, names: Collection[str]) -> Layer:
         return {name: Withheld(("processor", name), self._stop) for name in names}

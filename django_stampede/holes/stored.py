@@ -59,6 +59,7 @@ class LearnedPage(NamedTuple):
     request_memos: Sequence[str]  # the others that were set, whose values are not stored
     attributes_read: Sequence[str]  # those of the request that no hole may set
     stateful_tags: Sequence[str]  # those that kept state, such as {% cycle %}: no hole may run one
+    shared_values: Mapping[str, StoredArgument]  # the processors' that it showed, for holes to show
 
 
 class NodeHole(NamedTuple):

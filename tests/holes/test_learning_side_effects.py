@@ -10,8 +10,10 @@ from django.utils import timezone, translation
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy
 
+from django_stampede.testing import capture_refreshes
 from tests.support import personal_tags
 from tests.support.learning import Person, serve, set_up
+from tests.support.site import is_hit
 
 MEMBERS = "{% if user.is_authenticated %}@{% endif %}"
 
@@ -124,6 +126,17 @@ def test_a_value_of_the_views_may_be_one_that_guests_have_on_their_request(site)
 def test_a_processor_may_activate_a_zone_for_members(site):
     serve_after(site, id, "{% now 'e' %}", processors=["members_zone"])
     visit_in_turn(site)
+
+
+def test_a_hole_and_the_shared_part_get_the_same_value_from_a_processor(site):
+    serve(site, "{{ element_id }} " + for_members("{{ element_id }}"), processors=["element_id"])
+    member = site.visitor("ann")
+    with capture_refreshes():
+        responses = [member.get()]
+    responses += member.get(), member.get()
+    assert is_hit(responses[-1])
+    assert [len(each.text.split()) for each in responses] == [2, 2, 2]
+    assert [len(set(each.text.split())) for each in responses] == [1, 1, 1]
 
 
 def test_a_processor_runs_in_the_language_that_the_view_renders_in(site):

@@ -15,6 +15,7 @@ register = Library()
 # Each use of {% ring %} by a real visitor or a replay, as the request's X-Visitor.
 rung = []
 local = threading.local()
+_element_ids = itertools.count()
 
 
 @register.simple_tag(takes_context=True)
@@ -197,3 +198,7 @@ def helpers(request):
 @register.filter
 def take(iterator):
     return next(iterator) if iterator else ""
+
+
+def element_id(request):
+    return {"element_id": f"id{next(_element_ids)}"}
