@@ -18,6 +18,6 @@ Where a tag cannot be put off, as outside a render for the cache, it is rendered
 
 A learned hole takes the same four steps. `learner.py` finds it and stands in for the tag in step 2,
 with the help of `facts.py`, `outline.py`, `personal.py`, `processors.py`, `view_setup.py` and
-`deferring.py`. In step 4, `learned.py` gives it its variables, and checks that it has changed
-nothing else (`changes.py`).
+`deferring.py`, and reports in a `lesson.py`. In step 4, `learned.py` gives it its variables, and
+checks that it has changed nothing else (`changes.py`).
 """

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.template import Context, Node, Template
@@ -25,6 +25,7 @@ from django_stampede.holes.collector import HoleCollector, renders_response
 from django_stampede.holes.deferring import Candidate
 from django_stampede.holes.facts import Fact, Facts
 from django_stampede.holes.learned import name_of, peek
+from django_stampede.holes.lesson import Lesson, Proposal
 from django_stampede.holes.node import NoCacheNode
 from django_stampede.holes.outline import Numbering
 from django_stampede.holes.personal import (
@@ -47,33 +48,6 @@ _MAX_LOOKS_FOR_LAZY = 200
 # A loop with more holes than this becomes one hole, unless it has this many nodes for each.
 MAX_SMALL_HOLES = 50
 NODES_WORTH_A_HOLE = 4
-
-
-class Proposal(NamedTuple):
-    """One run of a node or a context processor that would be run for each response."""
-
-    location: str
-    queries: slice  # which of the tracer's it made, while a page is being explained
-
-
-class Lesson(NamedTuple):
-    """What came of following one render."""
-
-    page: str = ""  # its template's name and digest
-    facts: frozenset[Fact] = frozenset()
-    has_news: bool = False  # some of them were not known before
-    # What only the proposed holes read. Empty if there is an obstacle.
-    inputs_in_holes: frozenset[Input] = frozenset()
-    proposals: Sequence[Proposal] = ()
-    obstacles: Sequence[str] = ()  # why reads in templates could not be made holes
-    is_for_all: bool = False  # it was to defer, so that nobody is left out of its page
-    deferred: Collection[str] = ()  # the nodes and processors that it put off
-    is_spoiled: bool = False  # it put something off that it should not have, and has no page
-
-    @property
-    def is_refusal(self) -> bool:
-        """Whether it has shown that no page with its template can have learned holes."""
-        return self.has_news and Fact("never", self.page, self.page) in self.facts
 
 
 class _Frame:
@@ -335,7 +309,7 @@ class Learner:
     def leave(self, text: str | None) -> bool:
         frame = self._stack.pop()
         outer = self._stack[-1] if self._stack else None
-        if self._defers:
+        if self._defers and type(frame.node) not in outline.STATELESS:
             self._note_state_kept_by(frame.node, frame.context)
         if len(self._proposals) > MAX_SMALL_HOLES and self._has_too_many_holes(frame):
             frame.is_personal = frame.uses_personal = True  # one hole for all of it, or none at all
@@ -372,29 +346,31 @@ class Learner:
         finally:
             self._thread = thread
 
-    def _numbered(self, node: Node) -> tuple[Template, str] | None:
-        """Its template, and its name in the facts."""
+    def _numbered(self, node: Node) -> tuple[Template, Numbering, str] | None:
+        """Its template, that template's nodes, and its name in the facts."""
         template = self._templates.get(id(getattr(node, "origin", None)))
         if template is None:
             return None
         numbering = Numbering.of(template)
-        ordinal = numbering.ordinals.get(id(node))
-        return None if ordinal is None else (template, f"{numbering.name}:{ordinal}")
+        name = numbering.names.get(id(node))
+        return (template, numbering, name) if name else None
 
     def _is_wanted(self, node: Node, context: Context) -> bool:
         numbered = self._numbered(node)
         if numbered is None:
             return False
-        template, name = numbered
+        template, numbering, name = numbered
         pages = self._known.about("hole", name)
-        if "" in pages or self._page in pages:
+        if pages and ("" in pages or self._page in pages):
             return True
         if not self._personal.names:
             return False
         # A tag that names a personal variable need not be seen to use it first.
         is_whole = type(node) is NoCacheNode
-        named = Numbering.of(template).outline(node, template.engine, with_children=is_whole)
-        names = self._personal.names.intersection(named.variables)
+        named = numbering.outline(node, template.engine, with_children=is_whole)
+        names = self._personal.names & named.variables
+        if not names:
+            return False
         if is_whole:
             names -= self._personal.from_processors  # it gets those by itself
         return any(type(peek(context.dicts, each)) is Withheld for each in names)
@@ -404,7 +380,7 @@ class Learner:
         numbered = self._numbered(node)
         if numbered is None or root_of(context) is not self._root:
             raise CannotFill("a tag renders its template by itself")
-        template, name = numbered
+        template, _, name = numbered
         if node.must_be_first or self._page in self._known.about("never", name):
             raise CannotFill("it changes what the rest of the page sees")
         obstacle = deferring.why_text_may_change([frame.node for frame in self._stack])

@@ -30,6 +30,8 @@ _PASS_TEXT_ON = frozenset(
     | {BlockNode, ExtendsNode, IncludeNode, InclusionNode}
     | {LanguageNode, LocalizeNode, LocalTimeNode, TimezoneNode}
 )
+# These keep nothing from one of their renders to the next.
+STATELESS = _PASS_TEXT_ON | {VariableNode, tags.FirstOfNode, tags.URLNode, tags.LoadNode}
 # It has the rest of its template as its children.
 _SEKIZAI_BLOCK = "sekizai.templatetags.sekizai_tags", "RenderBlock"
 # The modules of objects that hold a tag's parsed arguments.
@@ -48,6 +50,8 @@ class Numbering:
         self.ordinals = {id(node): ordinal for ordinal, node in enumerate(self.nodes)}
         name, digest = source_of(template)
         self.name = f"{name}:{digest[:16]}"
+        # Each node's name in the facts, by its id.
+        self.names = {node: f"{self.name}:{ordinal}" for node, ordinal in self.ordinals.items()}
         self.outlines: dict[tuple[int, bool], Outline] = {}
 
     @staticmethod

@@ -17,7 +17,7 @@ from django.core.signals import setting_changed
 from django_stampede.conf.pages import site_settings
 from django_stampede.core.entry import Entry
 from django_stampede.holes.facts import Fact, FactStore
-from django_stampede.holes.learner import Lesson
+from django_stampede.holes.lesson import Lesson
 from django_stampede.holes.stored import CannotFill, Holes
 from django_stampede.pages.stored import NEEDS_HOLES, Page, Record, from_stored
 from django_stampede.pages.visit import Visit

@@ -10,7 +10,7 @@ from typing import Any
 from django_stampede.core.capture import Capture, capturing, innermost_build, running_builds
 from django_stampede.core.loaders import Declined, Draft, Loader
 from django_stampede.core.options import Options
-from django_stampede.holes.learner import Lesson
+from django_stampede.holes.lesson import Lesson
 from django_stampede.pages import admission, learning, rules
 from django_stampede.pages.counting import view_of
 from django_stampede.pages.keys import has_token

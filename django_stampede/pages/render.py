@@ -18,7 +18,8 @@ from django_stampede.core.capture import Capture
 from django_stampede.holes.collector import HoleCollector
 from django_stampede.holes.facts import FactStore
 from django_stampede.holes.filling import Filling
-from django_stampede.holes.learner import Learner, Lesson
+from django_stampede.holes.learner import Learner
+from django_stampede.holes.lesson import Lesson
 from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import Holes
 from django_stampede.holes.tokens import Tokens

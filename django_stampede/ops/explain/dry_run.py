@@ -18,7 +18,7 @@ from django_stampede.core.reader import read_entry
 from django_stampede.core.tables_read import tables_in
 from django_stampede.holes.collector import need_unmet_by
 from django_stampede.holes.filling import Filling
-from django_stampede.holes.learner import Lesson
+from django_stampede.holes.lesson import Lesson
 from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import CannotFill, Holes, NodeHole
 from django_stampede.hooks import private, tracing
