@@ -1,6 +1,7 @@
 """Wagtail and Oscar with no tracking lists, read by Zipf's law while they are written to.
 
 `BENCH_BUSY_SITES`, `BENCH_BUSY_URLS` and `BENCH_BUSY_VIEWS` make a smaller or a larger run.
+`BENCH_BUSY_RECOMMENDED` is how many other products each of Oscar's product pages shows.
 """
 
 import multiprocessing

@@ -1,5 +1,6 @@
 """The Oscar shop with many more products, and what its customers and its staff do all day."""
 
+import os
 from decimal import Decimal
 from itertools import count
 
@@ -20,6 +21,7 @@ from tests.sites.oscar_shop.content import Product
 NAME, LEAST_HITS, MOST_SQL = "Oscar", 0.90, 0.25
 Category, Order = get_model("catalogue", "Category"), get_model("order", "Order")
 PRODUCTS_PER_CATEGORY = 24
+RECOMMENDED = int(os.environ.get("BENCH_BUSY_RECOMMENDED", "5"))  # on each product's page
 DEPARTMENTS = 5
 MEMBERS = 20
 PASSWORD = "benchmark"
@@ -55,8 +57,8 @@ def _fill(category):
     for number in range(1, PRODUCTS_PER_CATEGORY + 1):
         products.append(content.add_product(category, number, image))
         image = products[0].images.get().original.name
-    for start in range(0, PRODUCTS_PER_CATEGORY, 6):
-        content.recommend_each_other(products[start : start + 6])
+    for start in range(0, PRODUCTS_PER_CATEGORY, RECOMMENDED + 1):
+        content.recommend_each_other(products[start : start + RECOMMENDED + 1])
 
 
 class People:
