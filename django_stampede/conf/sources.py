@@ -88,13 +88,13 @@ class Project:
         others = [*(app.name for app in self._apps), *(settings.MIDDLEWARE or ())]
         tops = self._own + [path for module in others for path in _top_level_paths(module)]
         # What lies beside a top-level package can be imported too.
-        roots = [os.path.dirname(path) for path in tops if not _is_installed(path)]
+        roots = [os.path.dirname(path) for path in tops if not is_installed(path)]
         roots += self._own + [app.path for app in self._apps]
         roots += [package.editable_from for package in packages if package.editable_from]
         self.roots = list(dict.fromkeys(roots))
 
     def _is_own(self, path: str) -> bool:
-        return not _is_installed(path) or any(Path(path).is_relative_to(own) for own in self._own)
+        return not is_installed(path) or any(Path(path).is_relative_to(own) for own in self._own)
 
     def sources(self) -> Iterator[Source]:
         seen: set[str] = set()
@@ -162,7 +162,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
     is_django = Path(path).is_relative_to(Path(django.__file__).parent)
     return is_django or not _PACKAGE_FOLDERS.isdisjoint(Path(path).parts)
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from inspect import getattr_static
 from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -19,6 +20,7 @@ from django.template.library import InclusionNode
 from django.template.loader_tags import BLOCK_CONTEXT_KEY, ExtendsNode, IncludeNode
 from django.utils.functional import LazyObject, Promise
 
+from django_stampede.conf.sources import is_installed
 from django_stampede.holes.giving_up import Placeholder
 from django_stampede.holes.outline import location_of
 from django_stampede.hooks import private
@@ -136,13 +138,30 @@ class Variables:
         self._before = current_values(self._dicts)
 
     def changed(self, *, with_objects: bool = False) -> list[str]:
-        """By default, an object other than a row is taken for a library's cache or connection."""
+        """By default, a package's object other than a row is taken for a cache or a connection."""
         names = []
         for name, value in current_values(self._dicts).items():
             counts = with_objects or issubclass(type(value), Model) or not has_identity(value)
-            if counts and self._before.get(name) is not value and not is_covered(name):
+            is_changed = self._before.get(name) is not value and not is_covered(name)
+            if is_changed and (counts or not _is_a_packages(name)):
                 names.append(name)
         return names
+
+    def contents(self) -> dict[str, tuple[object, object]]:
+        """Each one's present value, and what is in that."""
+        values = current_values(self._dicts).items()
+        return {
+            name: (value, state_of(value) if is_container_or_row(value) else None)
+            for name, value in values
+            if not is_covered(name)
+        }
+
+
+@lru_cache(maxsize=256)
+def _is_a_packages(variable: str) -> bool:
+    """As opposed to the project's own. A variable's name starts with its module's."""
+    path = getattr(sys.modules.get(variable.partition(".")[0]), "__file__", None)
+    return path is None or is_installed(path)
 
 
 def has_component(text: object) -> bool:

@@ -21,7 +21,7 @@ from django_stampede.holes import giving_up
 from django_stampede.holes.differences import RowRecorder
 from django_stampede.holes.markers import Markers
 from django_stampede.holes.rows import unstored_in
-from django_stampede.holes.scope import Layer, root_of
+from django_stampede.holes.scope import Layer, Scope, root_of
 from django_stampede.holes.stored import HoleAt, Holes, NodeHole, OwnRender, VisitCall
 from django_stampede.hooks import events, private
 from django_stampede.hooks.request import HEADER_MEMOS, OWN_PREFIXES, STOCK_ATTRIBUTES
@@ -59,6 +59,7 @@ class HoleCollector:
         self.request = request  # None for a fragment
         self.markers = Markers()
         self.rows = RowRecorder()
+        self.own_scope = Scope(request)  # for filling the response that it renders
         self.calls: list[VisitCall] = []
         self.csrf_tokens: set[str] = set()  # those that were made during the render
         self.replaced_tokens: set[str] = set()  # those that a fragment inside has made holes of
@@ -85,6 +86,7 @@ class HoleCollector:
         return self._numbered.setdefault(id(state), (len(self._numbered), state))[0]
 
     def note_template(self, template: Template, context: Context) -> None:
+        self.own_scope.take_outputs_of(Scope.of(context))
         self._templates.setdefault(id(context), partial(_render_again, template, context))
 
     def finish(self, places: Sequence[HoleAt], *, may_be_stored: bool = True) -> Holes:

@@ -222,6 +222,7 @@ class Learner:
     def end(self) -> None:
         self._thread = None
         self._processors.end()
+        self._setup.note_end_of_template()
         try:
             self._setup.check_variables()
         except CannotFill as error:
@@ -472,6 +473,7 @@ class Learner:
         if is_whole and not self._is_untouched(result):
             self._give_up_on_page("its view works on the rendered text")
         try:
+            self._setup.check_scopes()
             self._setup.check_language()
         except CannotFill as error:
             self._give_up_for(error)

@@ -52,6 +52,10 @@ class Scope:
             scope._processed.setdefault(context.template.engine, output)
         return scope
 
+    def take_outputs_of(self, other: "Scope") -> None:
+        """So that a processor which takes something out of the session runs only once."""
+        self._processed.update(other._processed)
+
     def processed(self, engine: Engine) -> Mapping[str, object]:
         if self.request is None:
             return {}

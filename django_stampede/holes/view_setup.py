@@ -65,6 +65,7 @@ class ViewSetup:
         self._before_view = self._before_nodes = _Attributes(request)
         self._dicts_before = _djangos_dicts(request)
         self._variables = changes.Variables(vars(request).get("scope"))
+        self._in_template: dict[str, tuple[object, object]] = {}
         self._zone = timezone.get_current_timezone()
         self._language: str | None = None  # that the template is rendered in
         self._values: dict[str, StoredArgument] = {}
@@ -109,6 +110,16 @@ class ViewSetup:
         names = self._variables.changed()
         if names:
             raise SetsVariable(f"it sets the thread-local or context variable {names[0]}")
+
+    def note_end_of_template(self) -> None:
+        self._in_template = self._variables.contents()
+
+    def check_scopes(self) -> None:
+        """Call it after the view. A library's cache stays, and a scope has been closed by now."""
+        now = self._variables.contents()
+        for name, (value, contents) in self._in_template.items():
+            if name not in now or now[name][0] is not value or now[name][1] != contents:
+                raise SetsVariable(f"it sets the thread-local or context variable {name}")
 
     def check_language(self) -> None:
         """Call it after the view. A hit runs the processors in the language that is active then."""

@@ -7,11 +7,14 @@ whoever got hold of it earlier: a template's context, a closure or a thread-loca
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from types import GeneratorType
 from typing import Any
 
 from django.contrib.auth import SESSION_KEY
+
+from django_stampede.hooks import private
+from django_stampede.hooks.stack import GO_BETWEENS
 
 # Is told the kind of a use, and a name if that kind has one.
 OnUse = Callable[[str, str], None]
@@ -165,6 +168,27 @@ def _watched_messages(base: Any) -> type:
         base.__setattr__(storage, name, value)
 
     return _subclass(base, {"__getattribute__": get_attribute, "__setattr__": set_attribute})
+
+
+def watch_attributes(target: object, on_use: OnUse) -> Undo:
+    """Announces "attribute" where other code than Django's reads one that the object holds."""
+    return _watch(target, _watched_attributes, on_use)
+
+
+@cache
+def _watched_attributes(base: Any) -> type:
+    def get_attribute(target: object, name: str) -> object:
+        if name == "__class__":
+            return base
+        if name == "__reduce_ex__":
+            return partial(_reduce_as_plain, target)
+        if name in _get(target, "__dict__"):
+            reader = private.current_frame(1).f_globals.get("__name__", "")
+            if not f"{reader}.".startswith(GO_BETWEENS):
+                _announce(target, "attribute", name)
+        return base.__getattribute__(target, name)
+
+    return _subclass(base, {"__getattribute__": get_attribute})
 
 
 def watch_query(query: object, on_use: OnUse) -> Undo:

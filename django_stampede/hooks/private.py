@@ -105,6 +105,11 @@ RESPONSE_ATTRIBUTES = (
     "_csp_update", "_csp_replace", "_csp_config_ro", "_csp_exempt_ro", "_csp_update_ro",
     "_csp_replace_ro",
 )  # fmt: skip
+# Those that a TemplateResponse, or Django REST framework's, has in order to render itself.
+RENDERING_ATTRIBUTES = frozenset(
+    {"template_name", "context_data", "using", "_request", "_is_rendered", "_post_render_callbacks"}
+    | {"data", "exception", "content_type", "accepted_media_type", "_has_been_logged"}
+)
 # What Django keeps on a request about its body.
 REQUEST_ATTRIBUTES = ("_stream", "_read_started", "_body", "_post", "_files", "_post_parse_error")
 HOST_MEMO = "_current_scheme_host"

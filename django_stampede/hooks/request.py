@@ -191,10 +191,14 @@ def _watched_class(base: type) -> type:
         watched: WatchedRequest | None = get(request, _WATCHED)
         if watched is None:
             return get(request, name)
+        if name == "user" and get(request, "__dict__").get(name) is None:
+            watched.announce("user", "")  # a site's own middleware may give guests none
         if name == "user" or name == "session":
             return watched.watched_form(name, get(request, name))
         if name in _OF_THE_URL:
             return watched.part_of_url(name, get(request, name))
+        if name == "content_type" or name == "content_params":
+            watched.announce("header", "CONTENT_TYPE")  # scripts send one with a GET too
         if name == "method" or name in _OF_THE_BODY:
             watched.announce("method" if name == "method" else "body", "")
             return get(request, name)

@@ -75,7 +75,9 @@ def module_reading_request() -> str:
     modules = (module for module, _ in frames())
     for module in modules:
         if module == _WATCH:
-            return next((each for each in modules if each != _WATCH), "")
+            # The language that this works out for a view need not be the active one.
+            asking = (each for each in modules if not each.startswith("django.utils.translation"))
+            return next((each for each in asking if each != _WATCH), "")
     return ""
 
 

@@ -76,6 +76,8 @@ async def _look_up(visit: Visit, variant: VariantKey) -> Outcome | VariantKey:
     options = visit.options._replace(serves_stale=True) if visit.replay else visit.options
     found = await lookup(visit.handle, variant.key, visit.request.path, options)
     record = None if isinstance(found, Missing) else from_stored(found.value)
+    if _must_stay_a_head(visit) and not isinstance(record, Page):
+        return bypass("method", counts_against_cap=True)
     if not isinstance(record, Page) and unstored.is_probe(visit):
         return await render_as_probe(visit)
     if isinstance(found, Missing) and found.entry:
@@ -85,6 +87,11 @@ async def _look_up(visit: Visit, variant: VariantKey) -> Outcome | VariantKey:
     if isinstance(record, Page):
         return await _found_page(visit, variant, found, record)
     return await _found_marker(visit, variant, found, record)
+
+
+def _must_stay_a_head(visit: Visit) -> bool:
+    """A render for the cache is a GET, which would turn a link scanner's HEAD into a click."""
+    return visit.request.method == "HEAD" and not visit.policy.view
 
 
 async def _found_page(
@@ -119,7 +126,7 @@ async def _found_ended(visit: Visit, variant: VariantKey, entry: Entry) -> Outco
     is_for_visitor = page and not page.audience.excludes(visit.request, visit.visitor)
     if page and is_for_visitor and variants.variant_of(visit.request, page.vary) == page.variant:
         as_stored = VariantKey(variant.key, sorted({*variant.vary, *page.vary}))
-        if _can_replay(visit, as_stored):
+        if _can_replay(visit, as_stored) and not await _holds_pooled_connection(visit):
             return await _miss(visit, as_stored, entry, NEEDS_HOLES)
     return await _miss(visit, variant, entry)
 
@@ -216,6 +223,11 @@ async def _miss(
     """`entry` is what is stored, and `old` its record if that says something about the page."""
     if not variants.may_store(visit.request, visit.page_key, variant):
         return bypass("variants")
+    needs_replay = old in NEED_REPLAY and not visit.replay and _can_replay(visit, variant)
+    if entry and needs_replay and await _holds_pooled_connection(visit):
+        replay = ReplayLoader(visit, variant, old, is_awaited=False)
+        await refresh(visit.handle, replay, {variant.key: entry})
+        return _no_page(visit, "busy")
     loader = _loader_for(visit, variant, old, is_new=entry is None or _is_refusal(old))
     if loader is None:
         return _no_page(visit, "credentials")
@@ -240,6 +252,16 @@ async def _miss(
     if isinstance(record, Page) and record.pending:
         return await _once_left(visit, variant, record, answer.entry) or variant
     return await _after_waiting(visit, variant, record, answer.entry, answer.how)
+
+
+async def _holds_pooled_connection(visit: Visit) -> bool:
+    """Such visitors must not wait for a replay: they may hold the whole pool, and it needs one."""
+    pooled = [alias for alias, each in connections.settings.items() if each["OPTIONS"].get("pool")]
+
+    def holds_one() -> bool:
+        return any(connections[alias].connection is not None for alias in pooled)
+
+    return bool(pooled and await visit.handle.executor.call(holds_one))
 
 
 def _loader_for(

@@ -23,10 +23,11 @@ class Additions(NamedTuple):
     vary: frozenset[str] = frozenset()
     directives: frozenset[str] = frozenset()  # "private" or "no-store"
     cookies: tuple[str, ...] = ()  # that the render read, or had a part in
+    signs: tuple[str, ...] = ()  # those that they read, and that a hit would lack
 
     @property
     def refuses(self) -> bool:
-        return bool(self.directives or self.cookies or "*" in self.vary)
+        return bool(self.directives or self.cookies or self.signs or "*" in self.vary)
 
 
 class HandedOver:

@@ -17,6 +17,8 @@ from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.lookup import Missing, lookup
 from django_stampede.core.options import Options
+from django_stampede.hooks import objects
+from django_stampede.hooks.stack import calling_line
 from django_stampede.pages import outer, rules, unstored
 from django_stampede.pages.admission import Objection
 from django_stampede.pages.outer import Additions, HandedOver
@@ -69,6 +71,7 @@ class PendingResponse:
         self._entry: Entry | None = None
         self._handed_over: HandedOver | None = None
         self._outer_reads: Reads | None = None
+        self._read_of_response: set[str] = set()
         self._watching = ExitStack()
         self._judgements: dict[Additions, Judgement] = {}
 
@@ -113,9 +116,26 @@ class PendingResponse:
         if self._transit is None or self._left.is_set:
             return
         self._handed_over = HandedOver(response, self.render.evidence.inputs)
-        if self.render.attributes_written:
+        signs = self.render.signs
+        if signs.lost_on_response:
+            self._watching.callback(objects.watch_attributes(response, self._note_read_of_response))
+        if signs.written:
             listening = watch_of(self._visit.request).listening()
             self._outer_reads = self._watching.enter_context(listening)
+
+    def _note_read_of_response(self, kind: str, name: str) -> None:
+        if name in self.render.signs.lost_on_response and calling_line():
+            self._read_of_response.add(name)
+
+    def _read_of_request(self, names: set[str]) -> set[str]:
+        read = self._outer_reads.inputs if self._outer_reads else {}
+        return {name for name in names if Input("attribute", name) in read}
+
+    def _lost_signs_read(self) -> tuple[str, ...]:
+        of_request = self._read_of_request(self.render.signs.lost_on_request)
+        names = [f"request.{name}" for name in of_request]
+        names += [f"response.{name}" for name in self._read_of_response]
+        return tuple(sorted(names))
 
     async def _leave(self, executor: Executor, response: HttpResponseBase | None) -> None:
         first = self.judgement.record
@@ -134,12 +154,16 @@ class PendingResponse:
             self._left.set()
 
     def _judge_as_it_left(self, response: HttpResponseBase | None) -> Judgement:
-        if not (self._handed_over and response and response.status_code in _STATUSES_OF_THE_PAGE):
+        lost_signs = self._lost_signs_read()
+        if self._handed_over and response and response.status_code in _STATUSES_OF_THE_PAGE:
+            was_told = bool(self._read_of_request(self.render.signs.written))
+            added = self._handed_over.additions(response, was_told=was_told)
+        elif lost_signs:  # a gate may have put something else in the page's place
+            added = Additions()
+        else:
             return self._judge_unseen()
+        added = added._replace(signs=lost_signs)
         visit = self._visit
-        read = self._outer_reads.inputs if self._outer_reads else {}
-        was_told = any(Input("attribute", name) in read for name in self.render.attributes_written)
-        added = self._handed_over.additions(response, was_told=was_told)
         judgement = self._judge(added)
         if not (visit.replay and visit.replay.explain):
             outer.learn(visit.view_name, added, was_shared=isinstance(judgement.record, Page))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
 from django.utils import translation
 
 from django_stampede import hooks
@@ -20,7 +20,6 @@ from django_stampede.holes.facts import FactStore
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.learner import Learner
 from django_stampede.holes.lesson import Lesson
-from django_stampede.holes.scope import Scope
 from django_stampede.holes.stored import Holes
 from django_stampede.holes.tokens import Tokens
 from django_stampede.hooks import private
@@ -28,7 +27,8 @@ from django_stampede.pages.filling import cut_holes
 from django_stampede.pages.flags import DECORATED, EXEMPT, LANGUAGE, WATCHED
 from django_stampede.pages.headers import UNBOUNDED, cookies_set, names_in, own_lifetime
 from django_stampede.pages.learning import evidence_with_holes, keep_facts
-from django_stampede.pages.stored import plain_data
+from django_stampede.pages.signs import Signs, signs_of
+from django_stampede.pages.stored import IS_JSON, plain_data
 from django_stampede.pages.visit import Learning, Visit
 from django_stampede.visitor import secrets
 from django_stampede.visitor.attributes import describe
@@ -59,7 +59,7 @@ class PageRender(NamedTuple):
     request: HttpRequest  # as it was before, which is what other requests are compared with
     evidence: Evidence
     keyed: Inputs  # what `vary_on` read
-    attributes_written: set[str]  # on the request
+    signs: Signs
     watched_variables: frozenset[str]
     may_show_ignored_params: bool
     headers: list[list[str]]
@@ -110,7 +110,7 @@ async def render_page(visit: Visit, capture: Capture, learning: Learning = "off"
         if learner:
             holes = learner.add_to(holes, reads.inputs)
         if holes:
-            filling = await executor.compute(lambda: Filling(holes, Scope(request)))
+            filling = await executor.compute(lambda: Filling(holes, collector.own_scope))
     except Exception as error:
         result = error
 
@@ -118,7 +118,9 @@ async def render_page(visit: Visit, capture: Capture, learning: Learning = "off"
     body: bytes = b"" if response.streaming else response.content  # type: ignore[attr-defined]
     headers = [list(header) for header in response.items()]
     stored_holes = holes.dumps() if holes else ""
-    text = f"{headers}{body.decode('latin-1') if len(body) <= MAX_BODY else ''}{stored_holes}"
+    signs = signs_of(request, response, reads)
+    text = f"{headers}{signs.stored}{stored_holes}"
+    text += body.decode("latin-1") if len(body) <= MAX_BODY else ""
     shown = secrets.cookies_shown(text, before.request)
 
     inputs = {Input("cookie", name): _UNKNOWN_READ for name in shown}
@@ -126,10 +128,7 @@ async def render_page(visit: Visit, capture: Capture, learning: Learning = "off"
     can_be_keyed = any(each.kind in ("header", "attribute") and can_differ(each) for each in inputs)
     keyed = _only_headers_and_attributes(await visit.read_by_vary_on()) if can_be_keyed else {}
     vary = names_in(response, "Vary")
-    attributes = _plain_attributes(response)
-    language = translation.get_language()
-    if attributes is not None and language != language_before:
-        attributes[LANGUAGE] = language
+    attributes = _attributes_to_store(response, signs, language_before)
     # The decorator's numbers were chosen for this view. The middleware's were not.
     longest = UNBOUNDED if visit.policy.view else own_lifetime(headers, time.time())
     # A view that is being explained made this request, and its writes will be rolled back.
@@ -168,8 +167,7 @@ async def render_page(visit: Visit, capture: Capture, learning: Learning = "off"
     if facts and not capture.tracer:
         await keep_facts(facts, visit, lesson, gains=with_holes is not None)
     return PageRender(
-        result, before.request, evidence, keyed, reads.attributes_written(),
-        reads.watched_variables,
+        result, before.request, evidence, keyed, signs, reads.watched_variables,
         visit.has_ignored_params and _may_show_ignored_params(before.request, inputs, text),
         headers, attributes, body, private.own_reason_phrase(response), longest, holes, filling,
         lesson, with_holes,
@@ -269,13 +267,21 @@ def _only_headers_and_attributes(inputs: Inputs) -> Inputs:
     return {each: read for each, read in inputs.items() if each.kind in ("header", "attribute")}
 
 
-def _plain_attributes(response: HttpResponseBase) -> dict[str, object] | None:
+def _attributes_to_store(
+    response: HttpResponseBase, signs: Signs, language_before: str | None
+) -> dict[str, object] | None:
     """Those that outer middleware reads. None if one of them cannot be stored."""
     own = vars(response)
     try:
-        return {name: plain_data(own[name]) for name in private.RESPONSE_ATTRIBUTES if name in own}
+        kept = {name: plain_data(own[name]) for name in private.RESPONSE_ATTRIBUTES if name in own}
     except TypeError:
         return None
+    language = translation.get_language()
+    if language != language_before:
+        kept[LANGUAGE] = language
+    if isinstance(response, JsonResponse):
+        kept[IS_JSON] = True
+    return {**signs.stored, **kept}
 
 
 def _has_unknown_authenticator(response: HttpResponseBase) -> bool:

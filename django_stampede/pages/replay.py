@@ -39,6 +39,8 @@ from django_stampede.visitor.watch import REPLAY
 
 # Not loopback, which INTERNAL_IPS and allowlists tend to trust.
 NOBODY = "0.0.0.0"
+# A page may show these, and still go to everybody.
+_SAME_FOR_ALL = ("GATEWAY_INTERFACE", "SERVER_NAME", "SERVER_PORT", "SERVER_SOFTWARE")
 _ERROR = "_stampede_error"
 T = TypeVar("T")
 
@@ -131,6 +133,10 @@ def environ_like(request: HttpRequest, vary: Sequence[str]) -> dict[str, Any]:
             n: request.COOKIES[n] for n in site_settings().vary_cookies if n in request.COOKIES
         },
     )
+    environ.update({name: request.META[name] for name in _SAME_FOR_ALL if name in request.META})
+    for name in request.META.keys() & {"RAW_URI", "REQUEST_URI"}:
+        path = request.META[name].partition("?")[0]
+        environ[name] = f"{path}?{environ['QUERY_STRING']}".removesuffix("?")
     for name in (meta_name(name) for name in vary if name[0] != ATTRIBUTE):
         environ.pop(name, None)
         if name in request.META and name != "HTTP_COOKIE":

@@ -117,6 +117,7 @@ def _with_additions(render: PageRender, added: Additions) -> Evidence:
         outer_vary=sorted(added.vary),
         outer_directives=added.directives,
         outer_cookies=added.cookies,
+        outer_signs=added.signs,
     )
 
 

@@ -16,7 +16,7 @@ from django_stampede.holes.facts import FactStore
 from django_stampede.holes.filling import Filling
 from django_stampede.holes.stored import CannotFill
 from django_stampede.hooks import private
-from django_stampede.pages import browsers, guests, proxying
+from django_stampede.pages import browsers, guests, proxying, signs
 from django_stampede.pages.config import PagePolicy
 from django_stampede.pages.counting import count_request
 from django_stampede.pages.filling import check_uncached, fill, leave_empty
@@ -147,6 +147,8 @@ async def _page_response(visit: Visit, outcome: Outcome) -> HttpResponseBase:
         leave_empty(request, response, outcome.filling.holes)
     elif outcome.filling:
         await _fill(visit, outcome, outcome.filling, response)
+    if page and page.attributes and not outcome.pending:
+        signs.set_on_request(request, response)  # after the holes, which have rules of their own
     if outcome.hit:
         serve_hit(visit.handle, request.path, outcome.hit)
 

@@ -6,11 +6,13 @@ The three types share one list, which docs/stored-format.md describes.
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from django.http import HttpResponse
+from django.http import HttpResponse, JsonResponse
 
 from django_stampede.hooks import private
 from django_stampede.visitor.audience import Audience
 
+# Among a page's attributes. Middleware tells such a response by its class.
+IS_JSON = "_stampede_is_json"
 # The length of the list in each format. Each later one adds fields at the end.
 _SHAPES = ((11, 1), (14, 2), (17, 3))
 # What the fields from index 11 on are in a list that ends before them.
@@ -43,6 +45,8 @@ class Page(NamedTuple):
             headers[name.lower()] = name, value
         if self.attributes:
             vars(response).update(self.attributes)
+            if IS_JSON in self.attributes:
+                response.__class__ = JsonResponse
         return response
 
 

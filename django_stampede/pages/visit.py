@@ -5,8 +5,10 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from django.conf import settings
-from django.core.exceptions import TooManyFieldsSent
+from django.core.exceptions import DisallowedHost, TooManyFieldsSent
 from django.http import HttpRequest, HttpResponseBase
+from django.urls import get_script_prefix
+from django.utils import translation
 
 from django_stampede.core.capture import Capture, RunningBuild
 from django_stampede.core.handle import Handle
@@ -130,6 +132,8 @@ async def prepare(
         address, has_ignored_params = keys.address_of(request)
     except TooManyFieldsSent:
         return "url-length"
+    except DisallowedHost:  # without CommonMiddleware, only a view that asks is refused
+        return "host"
     visitor = await identify(handle.executor, request, policy.per_user)
 
     # What selects the page besides its address.
@@ -148,11 +152,7 @@ async def prepare(
             extra["arguments"] = spell([view.args, dict(view.kwargs)])
         except Unkeyable:
             return "arguments"
-    if not request.path.endswith(request.path_info):  # middleware has chosen another view
-        extra["path_info"] = request.path_info
-    urlconf = vars(request).get("urlconf")
-    if urlconf and urlconf != settings.ROOT_URLCONF:
-        extra["urlconf"] = urlconf if isinstance(urlconf, str) else repr(urlconf)
+    extra |= _chosen_by_middleware(request)
     key = await handle.key(keys.page_key(request, policy, address, extra))
 
     tags = keys.url_tags(address)
@@ -174,6 +174,24 @@ async def prepare(
         handle, request, view, policy, visitor, address, has_ignored_params, key, options, replay,
         "arguments" in extra, watch_of(request).state.end_of_middleware(), vary_on_inputs,
     )  # fmt: skip
+
+
+def _chosen_by_middleware(request: HttpRequest) -> dict[str, object]:
+    """What would follow from the address and the active language, had no middleware changed it."""
+    chosen: dict[str, object] = {}
+    attributes = vars(request)
+    if not request.path.endswith(request.path_info):
+        chosen["path_info"] = request.path_info
+    urlconf = attributes.get("urlconf")
+    if urlconf and urlconf != settings.ROOT_URLCONF:
+        chosen["urlconf"] = urlconf if isinstance(urlconf, str) else repr(urlconf)
+    language = attributes.get("LANGUAGE_CODE")
+    if language and language != translation.get_language():
+        chosen["language"] = str(language)
+    prefix = get_script_prefix().rstrip("/")
+    if prefix and prefix != request.META.get("SCRIPT_NAME", "").rstrip("/"):
+        chosen["script_prefix"] = prefix
+    return chosen
 
 
 def _has_own_arguments(request: HttpRequest, view: ViewCall) -> bool:

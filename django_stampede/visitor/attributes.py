@@ -1,22 +1,26 @@
 """The values of a request's attributes, and of what counts as one, in a form to compare."""
 
+import datetime as dt
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from decimal import Decimal
+from functools import lru_cache, partial
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from uuid import UUID
 
 from django.contrib.sessions.backends.base import SessionBase
 from django.core.exceptions import TooManyFieldsSent
-from django.db.models import Model
+from django.db.models import FileField, Model
 from django.http import HttpRequest
 from django.utils.functional import LazyObject, Promise, SimpleLazyObject
 
 from django_stampede.hooks import instances, private
 from django_stampede.hooks.objects import unwatched
 from django_stampede.hooks.variables import UNNAMED
-from django_stampede.keying import Unkeyable, dotted_name, spell
+from django_stampede.keying import Unkeyable, digest, dotted_name, spell
 from django_stampede.visitor.inputs import (
     ABSENT,
     BODY,
@@ -34,6 +38,10 @@ from django_stampede.visitor.inputs import (
 # On a request: its watch.
 WATCH = "_stampede_watch"
 _DEEPEST_CLOSURE = 8
+_NAME_OF_CODE = re.compile(r"<code [\w-]+>")
+_FIELD_VALUES = frozenset(
+    {bool, int, float, str, list, dict, Decimal, UUID, dt.date, dt.time, dt.datetime, dt.timedelta}
+)
 
 
 def is_variable(attribute: str) -> bool:
@@ -93,7 +101,7 @@ def describe_value(request: HttpRequest, value: object) -> AttributeValue:
     value = private.unwrap_lazy(value)
     try:
         if isinstance(value, Model):
-            return AttributeValue("model", spell(value) + added_to(value))
+            return AttributeValue("model", _spell_row(request, value))
         return AttributeValue("data", spell(value))
     except Exception:  # Unkeyable, but also a cycle, or a lazy part that raises
         # With its attributes' names, as a page may rely on one being absent.
@@ -112,15 +120,35 @@ def state_if_made_for(request: HttpRequest, value: object) -> Mapping[str, objec
     return state if any(_is_watched_anyway(request, each) for each in held) else None
 
 
-def added_to(row: object) -> str:
-    """The plain data that middleware has put on a row or a user, beside its fields and memos."""
+def _spell_row(request: HttpRequest, row: Model) -> str:
+    """With its fields, which middleware may have changed, and whose query no entry depends on."""
+    attributes = vars(row)
+    fields = []
+    for field in row._meta.concrete_fields:
+        value = attributes.get(field.attname)
+        # Reading a file field replaces its name with an object.
+        if type(value) in _FIELD_VALUES and not isinstance(field, FileField):
+            with suppress(Unkeyable):
+                fields.append((field.attname, spell(value)))
+    return f"{spell(row)} {digest(repr(fields))}{added_to(request, row)}"
+
+
+def added_to(request: HttpRequest, row: object) -> str:
+    """What middleware has put on a row or a user, beside its fields, memos and functions.
+
+    It raises `Unkeyable` if that cannot be compared between requests.
+    """
     kind = type(row)
     added = []
     for name, value in list(getattr(row, "__dict__", {}).items()):
         is_own = name[0] == "_" or hasattr(getattr(kind, name, None), "__get__")
-        if not (is_own or value is None or private.is_unevaluated(value)):
-            with suppress(Unkeyable):
-                added.append(f" {name}={spell(value)}")
+        if is_own or value is None:
+            continue
+        if private.is_unevaluated(value):
+            closed_over = _spell_given(request, private.given_to_lazy(value), owner=row)
+            added += [f" {name}={closed_over}"] if closed_over else []
+        elif not callable(value):
+            added.append(f" {name}={spell(value)}")
     return "".join(sorted(added))
 
 
@@ -133,10 +161,11 @@ def _is_watched_anyway(request: HttpRequest, value: object) -> bool:
     return is_watched_in_place and (value is own.get("user") or value is own.get("session"))
 
 
-def _spell_given(request: HttpRequest, given: Any, depth: int = 0) -> str:
+def _spell_given(request: HttpRequest, given: Any, depth: int = 0, owner: object = None) -> str:
     """What a lazy object closed over, such as a cookie that middleware had read. It may raise.
 
-    Code and middleware are the same for each request, and are left out.
+    Modules, classes and middleware are the same for each request, and are left out. Of one that
+    was put on a row or a user, its `owner`, only the data counts.
     """
     kind = type(given)
     parts: Iterable[object]
@@ -155,15 +184,35 @@ def _spell_given(request: HttpRequest, given: Any, depth: int = 0) -> str:
         parts = given
     elif kind is ContextVar:
         parts = (given.get(None),)
-    elif kind is ModuleType or issubclass(kind, type) or _is_middleware(given):
+    elif kind is ModuleType or issubclass(kind, type) or _is_middleware(given) or _is(owner, given):
         return ""
     else:
         value = describe_value(request, given)
         if value.kind == "object":
             raise Unkeyable(value.spelled)
         return value.spelled
-    spelled = [_spell_given(request, part, depth + 1) for part in parts]
+    spelled = [_spell_given(request, part, depth + 1, owner) for part in parts]
+    function = given.__func__ if kind is MethodType else given
+    if owner is None and type(function) is FunctionType:  # middleware may choose among several
+        spelled.append(_name_of_code(str(function.__module__), function.__code__))
     return ",".join(spelled) if any(spelled) else ""
+
+
+def _is(owner: object, given: object) -> bool:
+    return owner is not None and private.unwrap_lazy(given) is owner
+
+
+@lru_cache(maxsize=256)
+def _name_of_code(module: str, code: CodeType) -> str:
+    """The same in every process. Two lambdas may share a line, so it has their columns."""
+    if module.startswith("django."):
+        return ""
+    return f"<code {digest(repr([module, code.co_qualname, *code.co_positions()]))}>"
+
+
+def is_lazy_without_data(value: AttributeValue) -> bool:
+    """Whether it closed over nothing, so that it is most likely the same in each request."""
+    return value.kind == "lazy" and not _NAME_OF_CODE.sub("", value.spelled).strip(",")
 
 
 def _is_middleware(value: object) -> bool:

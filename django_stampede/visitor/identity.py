@@ -10,7 +10,7 @@ from django.http import HttpRequest
 
 from django_stampede.conf.pages import MAX_URL, session_cookie, site_settings
 from django_stampede.hooks import private
-from django_stampede.keying import dotted_name
+from django_stampede.keying import Unkeyable, dotted_name
 from django_stampede.runtime.executors import Executor
 from django_stampede.visitor.attributes import added_to
 
@@ -41,15 +41,30 @@ async def identify(executor: Executor, request: HttpRequest, per_user: bool = Fa
     if user is None or (with_session and not per_user):
         return Visitor(with_session, None, has_messages)
     if not private.is_unevaluated(user):
-        is_logged_in = user.is_authenticated
+        is_logged_in = may_be_logged_in(user)
     elif not with_session and private.module_that_loads(user) == "django.contrib.auth.middleware":
         is_logged_in = False  # known without loading it, which would touch the session
     else:
-        is_logged_in = await executor.call(lambda: bool(user.is_authenticated))
-    if not (is_logged_in or private.is_unevaluated(user)) and added_to(private.unwrap_lazy(user)):
+        is_logged_in = await executor.call(partial(may_be_logged_in, user))
+    if not (is_logged_in or private.is_unevaluated(user)) and _has_additions(request, user):
         return Visitor(True, None, has_messages)  # middleware has made this guest unlike others
     is_keyed = per_user and is_logged_in and hasattr(user, "_meta") and user.pk is not None
     return Visitor(with_session or is_logged_in, user if is_keyed else None, has_messages)
+
+
+def may_be_logged_in(user: Any) -> bool:
+    """A site's own user may be any object, or raise as it loads. The view may never ask."""
+    try:
+        return bool(user.is_authenticated)
+    except Exception:
+        return True
+
+
+def _has_additions(request: HttpRequest, user: object) -> bool:
+    try:
+        return bool(added_to(request, private.unwrap_lazy(user)))
+    except Unkeyable:
+        return True
 
 
 def has_session(request: HttpRequest) -> bool:

@@ -49,7 +49,7 @@ _AS_URL = {
     **dict.fromkeys(("QUERY_STRING", "query_string"), (QUERY,)),
     **dict.fromkeys(("RAW_URI", "REQUEST_URI"), (PATH, QUERY)),
 }
-_DJANGOS_READERS = ("django.middleware.", "django.utils.translation", "django_stampede.")
+_DJANGOS_READERS = ("django.middleware.", "django_stampede.")
 _URL_PARTS = {"path": PATH, "method": METHOD, "body": BODY}
 # For a build whose key has the URL: it read the query as a whole, with any ignored parameters.
 WHOLE_QUERY = Input("scope", "query_string")
@@ -227,6 +227,16 @@ class Reads:
                 if name[0] != "_" and before != describe(self._request, name, vars(self._request)):
                     changed.append(name)
         return changed
+
+    def attributes_assigned(self) -> set[str]:
+        """The attributes that the build has set to anything, apart from private memos."""
+        names = vars(self._request).keys() - STOCK_ATTRIBUTES - {*HEADER_MEMOS}
+        public = (name for name in names if not name.startswith(("_", *OWN_PREFIXES)))
+        return {name for name in public if self._was_assigned(name) and not is_covered(name)}
+
+    def is_memo(self, attribute: str) -> bool:
+        """Whether a cached property left it, or logging, which may read anything."""
+        return attribute in self._memos or hasattr(type(self._request), attribute)
 
     def attributes_written(self) -> set[str]:
         """Those in which the build has left plain data or a row, for outer middleware to read."""

@@ -13,13 +13,12 @@ from typing import Any, Literal, NamedTuple
 from django_stampede.conf.pages import MAX_BODY, session_cookie, site_settings
 from django_stampede.core.tags import MAX_TAGS_WITH_INHERITED
 from django_stampede.hooks.request import EVERY, header_name, meta_name
-from django_stampede.visitor.attributes import is_variable
+from django_stampede.visitor.attributes import is_lazy_without_data, is_variable
 from django_stampede.visitor.audience import ATTRIBUTE, Dependence
 from django_stampede.visitor.identity import MESSAGES_COOKIE
 from django_stampede.visitor.inputs import (
     BODY,
     HOST,
-    LAZY,
     MESSAGE_ADDED,
     MESSAGES,
     METHOD,
@@ -75,6 +74,7 @@ class Evidence:
     outer_directives: Collection[str] = ()
     outer_vary: Collection[str] = ()
     outer_cookies: Collection[str] = ()
+    outer_signs: Collection[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,7 +194,7 @@ def _variant_attributes(evidence: Evidence) -> list[str]:
     for name in (name[1:] for name in evidence.dependence.vary if name[0] == ATTRIBUTE):
         value = evidence.inputs[Input("attribute", name)].value
         is_memo = name.startswith("_") and value.spelled in ("", "None")
-        if value != LAZY and value.kind != "object" and not is_memo:
+        if not (is_lazy_without_data(value) or value.kind == "object" or is_memo):
             found.append(name)
     return found
 
@@ -279,6 +279,7 @@ REASONS: dict[str, Reason] = {
     "url-length": _before_render(
         "url-length", "Its path and query are too long.", "Link to a shorter URL."
     ),
+    "host": _before_render("host", "Its host is not allowed.", "Add it to ALLOWED_HOSTS."),
     "arguments": _before_render(
         "arguments", "A wrapper or middleware gives the view an argument that is not plain data.",
         "Pass plain data or a saved model, or put @cache_flexible above the wrapper.",
@@ -402,6 +403,12 @@ REASONS: dict[str, Reason] = {
         "Read that cookie only inside {% nocache %}. If the view has the layer set it, do that in "
         "a function that the view gives to on_each_visit().",
         [("set-cookie", "{name}")], is_logged=True,
+    ),
+    "outer-sign": Reason(
+        "attribute", "stops", lambda e: e.outer_signs,
+        "An outer layer reads {name}, which the render has set and a hit would lack.",
+        "Give it a flag, a number or a short text to read, which is stored with the page.",
+        is_logged=True,
     ),
     "request-attribute": Reason(
         "request-attribute", "stops", lambda e: e.dependence.objects,

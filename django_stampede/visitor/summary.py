@@ -20,7 +20,12 @@ from django_stampede.hooks.request import EVERY
 from django_stampede.keying import Unkeyable, digest, spell
 from django_stampede.visitor.attributes import added_to, describe_now
 from django_stampede.visitor.audience import can_differ
-from django_stampede.visitor.identity import has_pending_messages, has_session, has_session_key
+from django_stampede.visitor.identity import (
+    has_pending_messages,
+    has_session,
+    has_session_key,
+    may_be_logged_in,
+)
 from django_stampede.visitor.inputs import (
     MESSAGE_ADDED,
     PERSONAL_PART,
@@ -112,11 +117,13 @@ def _all_cookies(request: HttpRequest) -> object:
 
 def _user_of(request: HttpRequest) -> object:
     user = getattr(request, "user", None)
-    if user is None or not user.is_authenticated:
-        added = added_to(private.unwrap_lazy(user))
-        return (added, _session_of(request)) if added else _session_of(request)
+    is_logged_in = user is not None and may_be_logged_in(user)
+    user = private.unwrap_lazy(user)
     try:
-        return spell(private.unwrap_lazy(user))
+        added = added_to(request, user)
+        if is_logged_in:
+            return spell(user) + added
+        return (added, _session_of(request)) if added else _session_of(request)
     except Unkeyable:
         return _unlike_any_other()
 

@@ -1,0 +1,66 @@
+"""Signs: what a render leaves on its request or its response, for outer middleware to read.
+
+A view may set `request.is_premium` for a paywall. A hit skips the view, so a sign that is a flag, a
+number or a short text is stored with the page, and set again. Any other is lost on a hit, and a
+page is not stored if an outer layer reads one of those.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+
+from django_stampede.hooks import private
+from django_stampede.hooks.request import OWN_PREFIXES
+from django_stampede.visitor.reads import Reads
+
+LONGEST_TEXT = 256
+# Among a stored page's attributes: the signs for its request.
+_OF_THE_REQUEST = "_stampede_of_the_request"
+
+
+class Signs(NamedTuple):
+    """One render's."""
+
+    stored: Mapping[str, object]  # as a page's attributes
+    written: set[str]  # all those on the request
+    lost_on_request: set[str]
+    lost_on_response: set[str]
+
+
+def signs_of(request: HttpRequest, response: HttpResponseBase, reads: Reads) -> Signs:
+    written = reads.attributes_written() | reads.attributes_assigned()
+    on_request = {name: vars(request)[name] for name in written if not reads.is_memo(name)}
+    usual = {*vars(HttpResponse()), *private.RESPONSE_ATTRIBUTES}
+    on_response = {
+        name: value
+        for name, value in vars(response).items()
+        if name not in usual and not name.startswith(OWN_PREFIXES)
+    }
+
+    for_request = _storable(on_request)
+    # With only some of these, a hit would pass for a kind of response that it is not.
+    own = on_response.keys() - private.RENDERING_ATTRIBUTES
+    stored = _storable({name: on_response[name] for name in own})
+    lost_on_response = on_response.keys() - stored.keys()
+    if for_request:
+        stored[_OF_THE_REQUEST] = for_request
+    # An object under a name with an underscore is taken for a memo, which its reader can make.
+    lost_on_request = {name for name in on_request.keys() - for_request.keys() if name[0] != "_"}
+    return Signs(stored, written, lost_on_request, lost_on_response)
+
+
+def _storable(attributes: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in attributes.items() if _can_be_stored(value)}
+
+
+def _can_be_stored(value: Any) -> bool:
+    """In a form that every serializer gives back unchanged."""
+    if type(value) is str:
+        return len(value) <= LONGEST_TEXT and value.isprintable()
+    return value is None or type(value) is bool or (type(value) is int and abs(value) < 2**53)
+
+
+def set_on_request(request: HttpRequest, response: HttpResponseBase) -> None:
+    """`response` is a stored page's."""
+    vars(request).update(vars(response).pop(_OF_THE_REQUEST, ()))

@@ -1,0 +1,64 @@
+"""Holes run after their view, and must still see what it gave its template."""
+
+from contextvars import ContextVar
+from types import SimpleNamespace
+
+import pytest
+from django.contrib.auth.models import Group
+from django.shortcuts import render
+
+from django_stampede.holes import changes
+from tests.support.layers import add_layer
+from tests.support.learning import Person, serve, set_up
+
+scope = ContextVar("scope", default=None)
+
+
+@pytest.mark.parametrize("kind", [dict, SimpleNamespace])
+@pytest.mark.parametrize("whose", ["a package's, closed", "the project's, left open"])
+def test_a_hole_runs_in_the_scope_that_its_view_has_opened(site, kind, whose, monkeypatch):
+    if whose == "a package's, closed":
+        monkeypatch.setattr(changes, "_is_a_packages", lambda variable: True)
+
+    def view(request):
+        token = scope.set(kind(prefix="acme"))
+        try:
+            return render(request, "page.html")
+        finally:
+            if whose == "a package's, closed":
+                scope.reset(token)
+
+    Group.objects.bulk_create([Group(name="acme plans"), Group(name="rival plans")])
+    set_up(site, {"page.html": "{% if user.is_authenticated %}{{ groups }}{% endif %}"})
+    add_processor(site, scoped_groups)
+    add_layer(site, lambda request: scope.set(None) and None)
+    site.cached(view)
+    Person(site, "ann").hits(3)
+
+
+def scoped_groups(request):
+    def groups():
+        current = scope.get() or {}
+        prefix = (current if isinstance(current, dict) else vars(current)).get("prefix", "")
+        return ", ".join(each.name for each in Group.objects.filter(name__startswith=prefix))
+
+    return {"groups": groups}
+
+
+def add_processor(site, processor):
+    options = site.settings.TEMPLATES[0]["OPTIONS"]
+    path = f"{__name__}.{processor.__name__}"
+    options["context_processors"] = [*options["context_processors"], path]
+    site.settings.TEMPLATES = list(site.settings.TEMPLATES)
+
+
+def flash(request):
+    return {"flash": request.session.pop("secret", "")}
+
+
+def test_a_processor_runs_once_for_a_miss_with_a_written_hole(site):
+    serve(site, "{% nocache %}{{ flash }}{% endnocache %}")
+    add_processor(site, flash)
+    ann = Person(site, "ann")
+    ann.confide("saved")
+    assert ann.get().text == "saved"
