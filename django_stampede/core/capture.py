@@ -90,8 +90,8 @@ class Capture:
 
     __slots__ = (
         "added_tags", "any_stale", "around", "build", "database", "holes", "is_in_build",
-        "is_tracked", "keys", "kind", "outdated_tags", "passes_on_tables", "random_order", "tags",
-        "tracer", "untracked", "visitor", "watch", "writes",
+        "is_tracked", "keeps_early_reads", "keys", "kind", "outdated_tags", "passes_on_tables",
+        "random_order", "tags", "tracer", "untracked", "visitor", "watch", "writes",
     )  # fmt: skip
 
     def __init__(self, kind: CaptureKind, build: RunningBuild | None = None) -> None:
@@ -109,6 +109,7 @@ class Capture:
         self.database = DatabaseUse()
         self.keys: KeyUse | None = None  # made when first needed, as most requests read none
         self.passes_on_tables = True  # and keys. False where tracking is switched off.
+        self.keeps_early_reads = False  # a request whose view is given what was loaded before it
         self.untracked: DatabaseUse | None = None  # what was read inside it in such places
         self.writes: dict[str, str] = {}  # by table, the line that first wrote to it
         # The line of its first query for random rows. A part with its own lifetime keeps that.
@@ -177,6 +178,8 @@ class Capture:
 
     def start_view(self) -> None:
         """What middleware has read is not handed down to pages and fragments."""
+        if self.keeps_early_reads:
+            return
         self.database.start_view()
         self.keys = None
 

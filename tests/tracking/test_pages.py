@@ -7,6 +7,8 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.contrib.auth.models import User
 from django.core.cache import cache as default_cache
 from django.http import HttpResponse, StreamingHttpResponse
+from django.urls import register_converter
+from django.urls.converters import IntConverter
 
 from django_stampede import depends_on
 from tests.support.holes import page_from
@@ -113,6 +115,30 @@ def test_what_middleware_read_is_not_inherited(site):
     User.objects.create()
     site.get("/f/?b")
     assert (is_hit(site.get()), renders.runs) == (True, 1)
+
+
+class AuthorConverter(IntConverter):
+    def to_python(self, value):
+        return Author.objects.prefetch_related("book_set").get(pk=value)
+
+
+register_converter(AuthorConverter, "author")
+
+
+def test_a_page_follows_what_a_url_converter_has_loaded(site, ann):
+    def view(request, author):
+        return HttpResponse(f"{author} {author.book_set.all()[0]}")
+
+    if site.is_async:
+        pytest.skip("Under ASGI, Django does not let a converter run a query.")
+    site.cached(view, "<author:author>/")
+    url = f"/{ann.pk}/"
+    assert text(site, url) == "Ann Rain"
+    assert is_hit(site.get(url))
+    rename()
+    assert text(site, url) == "Bo Rain"
+    retitle()
+    assert text(site, url) == "Bo Hail"
 
 
 @once
