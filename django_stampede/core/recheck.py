@@ -22,7 +22,10 @@ async def recheck(lease: Lease, options: Options, keys: Sequence[str]) -> dict[s
     if not (is_possible and all(_is_suspect(lease.seen.get(key)) for key in keys)):
         return {}
     try:
-        started_at = clock()
+        # Race: the stamp came with the claim, a writer commits, and a follower arrives. Probes on
+        # an older snapshot miss that write, and so does the stamp. So the claim is the start.
+        # Test: test_nor_is_its_result_for_a_caller_who_came_after_its_stamp
+        started_at = lease.versions.began_at if lease.versions else clock()
         entries, expiries = await _confirmed_entries(lease, options, keys)
         if not entries:
             return {}

@@ -12,9 +12,10 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from django_stampede import depends_on, tables_changed
+from django_stampede.core import rebuild
 from django_stampede.core.entry import Entry
 from django_stampede.tracking import probes, recording
-from tests.support.callers import never, results
+from tests.support.callers import Loader, never, results
 from tests.support.databases import sql
 from tests.support.explaining import explain
 from tests.support.internals import wait_for_followers
@@ -200,6 +201,33 @@ def test_a_recheck_does_not_trust_rows_from_before_the_write(cache):
     annotate()
     cache.remember("k", 60, query)
     assert query.runs == 2
+
+
+def test_nor_is_its_result_for_a_caller_who_came_after_its_stamp(cache):
+    """The leader's transaction keeps its snapshot, in which the rows are still the same."""
+    cache.remember("k", 60, name)
+    annotate()
+    gate, recheck = Loader(held=True), rebuild.recheck
+    answers_from_snapshot = [True]
+
+    def held(*args):
+        gate()
+        return recheck(*args)
+
+    def run(suspects):
+        return answers_from_snapshot.pop() if answers_from_snapshot else False
+
+    with (
+        mock.patch.object(rebuild, "recheck", held),
+        mock.patch.object(recording, "give_same_rows", run),
+    ):
+        leader = elsewhere(cache.remember, "k", 60, name)
+        gate.wait_until_running()
+        rename()
+        follower = elsewhere(cache.remember, "k", 60, name)
+        wait_for_followers(cache, "k", 1)
+        gate.finish()
+        assert results([leader, follower]) == ["Ann", "Bo"]
 
 
 def test_none_is_run_with_writes_pending(cache):
