@@ -12,7 +12,7 @@ from typing import NamedTuple
 from django_stampede.core.database import Write
 from django_stampede.runtime.primitives import ForkSafeLock
 from django_stampede.tracking import sql as grammar
-from django_stampede.tracking.schema import ANY_TABLE, EVERYTHING, current_schema
+from django_stampede.tracking.schema import ANY_TABLE, EVERYTHING, current_schema, plain_name
 from django_stampede.tracking.sql import Action, Tokens, at, name_in
 from django_stampede.tracking.statements import WRITES_EVERYTHING, Statement
 
@@ -99,6 +99,8 @@ class Catalog:
         self.functions: dict[str, set[Routine]] = defaultdict(set)  # each overload
         # Tables whose rows follow rules that no statement shows: row security, or ON UPDATE.
         self.with_hidden_rules: set[str] = set()
+        # Those with a column that their model lacks, or does not know to be generated.
+        self.unlike_their_models: set[str] = set()
         self._completed: dict[Statement, Statement] = {}
 
     def add_view(self, name: str, definition: list[Tokens] | None) -> None:
@@ -115,6 +117,21 @@ class Catalog:
             if not self.functions.keys().isdisjoint(grammar.calls_in(tokens)):
                 self.views[name].add(ANY_TABLE)
 
+    def add_columns(self, columns: Iterable[tuple[str, str, bool]]) -> None:
+        """Each with its table, and whether it is generated.
+
+        Marks go by the writer's model. Readers may ask about other columns: one that was added by
+        hand for a search, or one that a later release has added.
+        """
+        declared = {
+            (table, plain_name(field.column or "")): field.generated
+            for table, model in current_schema().models.items()
+            for field in model._meta.local_concrete_fields
+        }
+        for table, column, is_generated in columns:
+            if declared.get((table.lower(), column.lower())) != bool(is_generated):
+                self.unlike_their_models.add(table.lower())
+
     def complete(self, statement: Statement) -> Statement:
         """The statement, with all that the database reads and writes on its behalf."""
         completed = self._completed.get(statement)
@@ -127,8 +144,8 @@ class Catalog:
 
     def is_plain(self, table: str) -> bool:
         """Whether a statement does to this table just what it says."""
-        is_special = table in self.triggers or table in self.views
-        return self.is_known and not (is_special or table in self.with_hidden_rules)
+        special = self.triggers, self.views, self.with_hidden_rules, self.unlike_their_models
+        return self.is_known and not any(table in tables for tables in special)
 
     def _follow(self, statement: Statement) -> Statement:
         unvisited = [Change(w.table, statement.actions, w.columns) for w in statement.writes]

@@ -68,6 +68,10 @@ class SQLite(Vendor):
         FROM sqlite_master t, pragma_foreign_key_list(t.name) k
         WHERE t.type = 'table' AND t.sql LIKE '%references%'
     """
+    COLUMNS = """
+        SELECT t.name, c.name, c.hidden FROM sqlite_master t, pragma_table_xinfo(t.name) c
+        WHERE t.type = 'table' AND t.sql NOT LIKE 'CREATE VIRTUAL%'
+    """
     # Other virtual tables get their rows from who knows where.
     _INDEX = re.compile(r"\bUSING\s+\W?(fts|rtree)", re.IGNORECASE)
 
@@ -92,6 +96,7 @@ class SQLite(Vendor):
                     catalog.views[name].add(ANY_TABLE)
         for name, sql in views.items():
             catalog.add_view(name, grammar.split(sql, "sqlite"))
+        catalog.add_columns(select(self.COLUMNS))
         _add_foreign_keys(catalog, select(self.FOREIGN_KEYS))
 
     def _trigger(self, sql: str) -> tuple[Action, Routine]:
@@ -126,6 +131,13 @@ class PostgreSQL(Vendor):
         SELECT DISTINCT relname, relkind::text FROM pg_class WHERE relkind IN ('r', 'p', 'm', 'f')
     """
     HIDDEN_RULES = "SELECT relname FROM pg_class WHERE relrowsecurity"
+    # Only in the search path, as there may be a schema for each of many tenants.
+    COLUMNS = """
+        SELECT c.relname, a.attname, a.attgenerated <> ''
+        FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+        JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+        WHERE c.relkind = 'r' AND n.nspname = ANY(current_schemas(false))
+    """
     # An extension's functions, such as PostGIS', are taken to touch no table.
     _SITES_OWN = """
         p.pronamespace NOT IN ('pg_catalog'::regnamespace, 'information_schema'::regnamespace)
@@ -229,6 +241,7 @@ class PostgreSQL(Vendor):
             if kind == "f":  # a foreign table
                 catalog.views[name.lower()].add(ANY_TABLE)
         catalog.with_hidden_rules.update(name.lower() for (name,) in select(self.HIDDEN_RULES))
+        catalog.add_columns(select(self.COLUMNS))
         for view, source in select(self.VIEWS):
             catalog.views[view.lower()].add(source.lower() if source else ANY_TABLE)
         for name, is_volatile, body in select(self.FUNCTIONS):  # only a volatile one can write
@@ -277,6 +290,10 @@ class MySQL(Vendor):
         SELECT table_name FROM information_schema.columns
         WHERE table_schema = DATABASE() AND LOWER(extra) LIKE '%on update%'
     """
+    COLUMNS = """
+        SELECT table_name, column_name, generation_expression <> ''
+        FROM information_schema.columns WHERE table_schema = DATABASE()
+    """
     KEY_COLUMNS = """
         SELECT constraint_name, referenced_column_name FROM information_schema.key_column_usage
         WHERE table_schema = DATABASE() AND referenced_column_name IS NOT NULL
@@ -289,6 +306,7 @@ class MySQL(Vendor):
         catalog.is_replica = select("SELECT @@read_only")[0][0] not in (0, "OFF")
         catalog.tables.update(name.lower() for (name,) in select(self.TABLES))
         catalog.with_hidden_rules.update(name.lower() for (name,) in select(self.HIDDEN_RULES))
+        catalog.add_columns(select(self.COLUMNS))
         for name, kind, access, body in select(self.FUNCTIONS):
             # The body is hidden from all but its owner. Then go by what the function declares.
             is_taken_to_read = not body and kind == "FUNCTION" and access != "MODIFIES SQL DATA"

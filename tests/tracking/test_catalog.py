@@ -5,9 +5,10 @@ from contextlib import contextmanager, suppress
 from unittest import mock
 
 import pytest
+from django.apps.registry import Apps
 from django.core.cache import cache
 from django.core.management import call_command
-from django.db import IntegrityError, connection, transaction
+from django.db import IntegrityError, connection, models, transaction
 from django.db.models.signals import pre_migrate
 from django.test.utils import CaptureQueriesContext
 
@@ -15,6 +16,7 @@ from django_stampede import tables_changed
 from django_stampede.runtime.primitives import clock
 from django_stampede.tracking import databases
 from django_stampede.tracking.copies import schema_changed
+from django_stampede.tracking.schema import current_schema
 from django_stampede.tracking.vendors import vendor_named
 from tests.support.databases import sql, vendor_of
 from tests.support.tracking import name, rename, title
@@ -126,6 +128,66 @@ def add_an_author():
 
 def rename_ann():
     Author.objects.filter(name="Ann").update(name="Bo")
+
+
+def add_column(table, name, definition):
+    alter = f"ALTER TABLE {table}"
+    create(f"{alter} ADD COLUMN {name} {definition}", f"{alter} DROP COLUMN {name}")
+
+
+def add_search_column():
+    kind = "VIRTUAL" if connection.vendor == "sqlite" else "STORED"
+    add_column("library_book", "words", f"varchar(50) GENERATED ALWAYS AS (lower(title)) {kind}")
+
+
+def search():
+    found = Book.objects.extra(where=["words = 'hail'"])
+    return cache.remember("search", 600, lambda: [book.title for book in found])
+
+
+def save_title(update_fields):
+    book = Book.objects.get()
+    book.title = "Hail"
+    book.save(update_fields=update_fields)
+
+
+@pytest.mark.parametrize("update_fields", [None, ["title"]])
+def test_a_generated_column_that_no_model_has_is_followed(workers, outdated_by, update_fields):
+    writer, reader = workers
+    writer(add_search_column)
+    assert reader(search) == []
+    writer(save_title, update_fields)
+    assert reader(search) == ["Hail"]
+
+
+def hail_by_ann():
+    found = Book.objects.filter(author=Author.objects.get(), title="Hail")
+    return cache.remember("hail", 600, lambda: [book.title for book in found])
+
+
+def save_as_the_release_before_the_foreign_key():
+    class Earlier(models.Model):
+        title = models.CharField(max_length=50)
+
+        class Meta:
+            apps = Apps()
+            app_label = "library"
+            db_table = "library_book"
+
+        def __str__(self):
+            return self.title
+
+    with mock.patch.dict(current_schema().models, library_book=Earlier):
+        reread_catalog()
+        Earlier(pk=Book.objects.get().pk, title="Hail").save()
+    reread_catalog()
+
+
+def test_so_is_a_save_by_a_release_whose_model_lacks_a_column(workers, outdated_by):
+    writer, reader = workers
+    assert reader(hail_by_ann) == []
+    writer(save_as_the_release_before_the_foreign_key)
+    assert reader(hail_by_ann) == ["Hail"]
 
 
 def test_a_trigger_sets_off_other_triggers_and_cascades(outdated_by):
