@@ -1,5 +1,6 @@
 """Seeing each read of a few fields' attributes, on all instances of their models."""
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -45,10 +46,22 @@ def watch(field: "Field[Any, Any]") -> bool:
     """False if another package has put something of its own in the attribute's place."""
     descriptor = vars(field.model).get(field.attname)
     replacement = _REPLACEMENTS.get(type(descriptor))
+    if replacement and _is_overridden(field.model, field.attname):
+        return False
     if replacement:
         setattr(field.model, field.attname, replacement(field))
         _undo.append(partial(setattr, field.model, field.attname, descriptor))
     return bool(replacement) or isinstance(descriptor, _Announcing)
+
+
+def _is_overridden(model: type, name: str) -> bool:
+    """Whether a child or a proxy has its own, through which reads would go unseen."""
+    attribute = getattr(model, name)
+    children: list[type] = model.__subclasses__()
+    return any(
+        inspect.getattr_static(child, name) is not attribute or _is_overridden(child, name)
+        for child in children
+    )
 
 
 def uninstall() -> None:

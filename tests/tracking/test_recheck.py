@@ -8,12 +8,13 @@ import pytest
 from django.contrib.auth.models import User
 from django.db import connection, connections, transaction
 from django.db.models import Count, Func, Window
-from django.test.utils import CaptureQueriesContext
+from django.test.utils import CaptureQueriesContext, isolate_apps
 from django.utils import timezone
 
 from django_stampede import depends_on, tables_changed
 from django_stampede.core import rebuild
 from django_stampede.core.entry import Entry
+from django_stampede.hooks import fields
 from django_stampede.tracking import probes, recording
 from tests.support.callers import Loader, never, results
 from tests.support.databases import sql
@@ -364,6 +365,32 @@ def test_a_quiet_column_counts_only_for_a_page_that_read_it(site, shown):
     response = site.get()
     assert response.content.decode() == str(getattr(user, shown))
     assert is_hit(response) == (shown == "username")
+
+
+@once
+def test_it_counts_where_a_subclass_has_wrapped_its_attribute(site):
+    """As django-model-utils' `FieldTracker` does."""
+    fields.uninstall()
+    with isolate_apps("tests.tracking.library"):
+
+        class Member(User):
+            class Meta:
+                app_label = "library"
+                proxy = True
+
+    wrapped = Member.last_login
+    Member.last_login = property(
+        wrapped.__get__, lambda self, new: vars(self).update(last_login=new)
+    )
+    try:
+        user = User.objects.create(username="cy")
+        site.page(lambda request: str(Member.objects.get().last_login))
+        site.get()
+        user.last_login = timezone.now()
+        user.save()
+        assert site.get().content.decode() == str(user.last_login)
+    finally:
+        del Member.last_login
 
 
 def test_it_always_counts_for_a_value(cache):
