@@ -43,12 +43,15 @@ def select_of(
     select = SelectRun(tuple((table, frozenset(each)) for table, each in marks.items()))
     if quiet is None or rows is None or len(rows) > MAX_ROWS or query.takes_locks:
         return select
+    sql = query.statements[0]
+    if "'" in sql and _DATE_OR_TIME.search(sql):  # it may be the present time: see `_plain`
+        return select
     with suppress(Exception):  # a parameter or a value is of a kind that cannot be kept
         columns = quiet_columns(query, quiet)
         question = Question(
             query.connection.alias,
             tenant_of(query.connection),
-            query.statements[0],
+            sql,
             json.dumps([_plain(each) for each in query.params]),
             query.is_single,
             len(rows[0]) if rows else 0,

@@ -251,8 +251,12 @@ def test_what_the_view_read_before_forces_a_build(cache):
     assert as_request(view)() == "Annseen"
 
 
-def test_a_query_for_what_is_due_by_now_finds_a_new_row(cache):
+@pytest.mark.parametrize("is_in_the_text", [False, True])
+def test_a_query_for_what_is_due_by_now_finds_a_new_row(cache, is_in_the_text):
     def joined():
+        if is_in_the_text:
+            now = connection.ops.adapt_datetimefield_value(timezone.now())
+            return User.objects.extra(where=[f"date_joined <= '{now}'"]).count()
         return User.objects.filter(date_joined__lte=timezone.now()).count()
 
     assert cache.remember("k", 60, joined) == 0
