@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from django.apps import apps
-from django.db.models import GeneratedField, Model
+from django.db.models import Func, GeneratedField, Model
 from django.db.models.expressions import Col, RawSQL
 from django.db.models.sql import Query
 
@@ -76,10 +76,18 @@ def _may_use(field: GeneratedField, columns: frozenset[str]) -> bool:
         node = unvisited.pop()
         if isinstance(node, RawSQL):
             return True
+        if isinstance(node, Func) and not columns.isdisjoint(_words_by_hand(node)):
+            return True
         if isinstance(node, Col) and plain_name(node.target.column or "") in columns:
             return True
         unvisited += getattr(node, "get_source_expressions", list)()
     return False
+
+
+def _words_by_hand(function: Func) -> list[str]:
+    """Those in its template, which may name a column with no `F()`."""
+    template = function.extra.get("template", function.template)
+    return _WORD.findall(str(template).lower())
 
 
 @cache

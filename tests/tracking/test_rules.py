@@ -12,6 +12,7 @@ from django.db import connection, models, transaction
 from django.db.models import F
 
 from django_stampede import atables_changed, depends_on, tables_changed
+from django_stampede.tracking.statements import forget_statements
 from tests.support.callers import never
 from tests.support.internals import wait_for_followers
 from tests.support.tracker import claims_held
@@ -204,6 +205,18 @@ def test_an_ignored_field_counts_if_a_generated_one_is_computed_from_it(configur
     assert cache.get("k") is False
     Loan.objects.update(days=20)
     assert cache.get("k") is None
+
+
+def test_a_generated_field_may_name_the_column_in_a_template(cache, ann, monkeypatch):
+    by_hand = models.Func(template="days > 14")
+    monkeypatch.setattr(Loan._meta.get_field("is_late"), "expression", by_hand)
+    forget_statements()
+    loan = Loan.objects.create(days=0)
+    late = Loan.objects.filter(is_late=True)
+    assert cache.remember("k", 60, late.count) == 0
+    loan.days = 20
+    loan.save(update_fields=["days"])
+    assert cache.remember("k", 60, late.count) == 1
 
 
 def test_a_model_whose_app_is_not_installed_is_followed(cache, ann):
