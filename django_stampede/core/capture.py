@@ -89,8 +89,8 @@ class Capture:
     """What one build, request or block did."""
 
     __slots__ = (
-        "added_tags", "any_stale", "around", "build", "database", "holes", "is_in_build",
-        "is_tracked", "keeps_early_reads", "keys", "kind", "outdated_tags", "passes_on_tables",
+        "added_tags", "any_stale", "around", "build", "database", "has_converters_reads", "holes",
+        "is_in_build", "is_tracked", "keys", "kind", "outdated_tags", "passes_on_tables",
         "random_order", "tags", "tracer", "untracked", "visitor", "watch", "writes",
     )  # fmt: skip
 
@@ -109,7 +109,7 @@ class Capture:
         self.database = DatabaseUse()
         self.keys: KeyUse | None = None  # made when first needed, as most requests read none
         self.passes_on_tables = True  # and keys. False where tracking is switched off.
-        self.keeps_early_reads = False  # a request whose view is given what was loaded before it
+        self.has_converters_reads = False  # a request for which a URL converter has read data
         self.untracked: DatabaseUse | None = None  # what was read inside it in such places
         self.writes: dict[str, str] = {}  # by table, the line that first wrote to it
         # The line of its first query for random rows. A part with its own lifetime keeps that.
@@ -178,10 +178,13 @@ class Capture:
 
     def start_view(self) -> None:
         """What middleware has read is not handed down to pages and fragments."""
-        if self.keeps_early_reads:
-            return
-        self.database.start_view()
-        self.keys = None
+        if not self.has_converters_reads:
+            self.database.start_view()
+            self.keys = None
+
+    def keep_reads_of_converters(self) -> None:
+        """Call it once the URL is resolved. The view is given what they loaded, and may show it."""
+        self.has_converters_reads = bool(self.database.queries or self.database.parts or self.keys)
 
     def add_tags_of(self, cache: Runtime, entry: Entry, stale: bool) -> None:
         """Take on the tags of an entry that was used, and its staleness."""

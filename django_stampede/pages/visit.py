@@ -1,13 +1,16 @@
 """Step 1, prepare: all that can be worked out about a request before the cache is read."""
 
+import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from django.conf import settings
 from django.core.exceptions import DisallowedHost, TooManyFieldsSent
 from django.http import HttpRequest, HttpResponseBase
 from django.urls import get_script_prefix
+from django.urls.converters import DEFAULT_CONVERTERS
 from django.utils import translation
 
 from django_stampede.core.capture import Capture, RunningBuild
@@ -152,6 +155,9 @@ async def prepare(
             extra["arguments"] = spell([view.args, dict(view.kwargs)])
         except Unkeyable:
             return "arguments"
+    elif view.kwargs and _has_own_converter(getattr(request.resolver_match, "route", "")):
+        with suppress(Unkeyable):  # an object that took no query is taken to be made from the URL
+            extra["arguments"] = spell([view.args, dict(view.kwargs)])
     extra |= _chosen_by_middleware(request)
     key = await handle.key(keys.page_key(request, policy, address, extra))
 
@@ -195,13 +201,21 @@ def _chosen_by_middleware(request: HttpRequest) -> dict[str, object]:
 
 
 def _has_own_arguments(request: HttpRequest, view: ViewCall) -> bool:
-    """Whether a wrapper or middleware gave the view other arguments than the URL's."""
+    """Whether a wrapper, middleware or a converter's query gave the view more than the URL says."""
     match = request.resolver_match
     if match is None:
         return False
     transit = transit_of(request)
+    if transit and transit.capture.has_converters_reads:
+        return True
     from_url = match.kwargs if transit is None or transit.url_kwargs is None else transit.url_kwargs
     return view.args != match.args or view.kwargs != from_url
+
+
+@lru_cache(maxsize=1024)
+def _has_own_converter(route: str) -> bool:
+    """Such a one may give each tenant something else for the same URL."""
+    return not DEFAULT_CONVERTERS.keys() >= {*re.findall(r"<([^>:]+):", route or "")}
 
 
 async def _resolve(handle: Handle, given: object, request: HttpRequest, view: ViewCall) -> Any:

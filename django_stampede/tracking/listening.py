@@ -2,10 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator, Iterator
-from datetime import date
-from decimal import Decimal
 from functools import cache
-from uuid import UUID
 
 from django.apps import apps
 from django.core.cache import caches
@@ -22,7 +19,6 @@ from django_stampede.conf.tracking import tracked_aliases
 from django_stampede.core.capture import (
     Capture,
     capturing,
-    current_capture,
     innermost_build,
     note_commit,
     open_captures,
@@ -44,8 +40,6 @@ from django_stampede.tracking.tracker import TableTracker
 
 logger = logging.getLogger("django_stampede")
 _OBSERVER = "stampede_observer"
-# What a URL converter can make from the path alone.
-_PLAIN_ARGUMENTS = str, int, float, UUID, date, Decimal, type(None)
 _reported_as_broken: BoundedDict[bool] = BoundedDict()
 
 
@@ -160,17 +154,12 @@ def _on_connection(*, connection: BaseDatabaseWrapper, **kwargs: object) -> None
 
 
 def _on_url_resolved(request: HttpRequest, match: ResolverMatch) -> None:
-    """A URL converter may have loaded a row, and its reads cannot be told from middleware's."""
-    constants = getattr(match, "extra_kwargs", None) or ()  # those written in the URLconf
-    for name, value in match.kwargs.items():
-        # isinstance() would evaluate a lazy object.
-        if not (issubclass(type(value), _PLAIN_ARGUMENTS) or name in constants):
-            capture = current_capture()
-            if capture:
-                capture.keeps_early_reads = True
+    captures = within_request(open_captures.get())
+    if captures and captures[0].kind == "request":
+        captures[0].keep_reads_of_converters()
 
 
-def _on_view_starting() -> None:
+def _set_earlier_reads_aside() -> None:
     captures = within_request(open_captures.get())
     if captures and captures[0].kind == "request":
         captures[0].start_view()
@@ -237,8 +226,9 @@ events.field_read.append(note_field_read)
 events.transaction_ending.append(_on_transaction_ending)
 events.driver_block.append(lambda connection: observer_of(connection).driver_block())
 events.site_wanted.append(_on_site_wanted)
+events.url_resolving.append(_set_earlier_reads_aside)
 events.url_resolved.append(_on_url_resolved)
-events.view_starting.append(_on_view_starting)
+events.view_starting.append(_set_earlier_reads_aside)
 connection_created.connect(_on_connection)
 setting_changed.connect(_on_setting_changed)
 class_prepared.connect(_on_model)

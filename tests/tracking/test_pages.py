@@ -122,7 +122,13 @@ class AuthorConverter(IntConverter):
         return Author.objects.prefetch_related("book_set").get(pk=value)
 
 
+class NameConverter(IntConverter):
+    def to_python(self, value):
+        return Author.objects.get(pk=value).name
+
+
 register_converter(AuthorConverter, "author")
+register_converter(NameConverter, "name")
 
 
 def test_a_page_follows_what_a_url_converter_has_loaded(site, ann):
@@ -139,6 +145,16 @@ def test_a_page_follows_what_a_url_converter_has_loaded(site, ann):
     assert text(site, url) == "Bo Rain"
     retitle()
     assert text(site, url) == "Bo Hail"
+
+
+def test_so_it_does_if_the_converter_gives_only_a_text(site, ann):
+    if site.is_async:
+        pytest.skip("Under ASGI, Django does not let a converter run a query.")
+    site.cached(lambda request, name: HttpResponse(name), "<name:name>/")
+    url = f"/{ann.pk}/"
+    assert (text(site, url), is_hit(site.get(url))) == ("Ann", True)
+    rename()
+    assert text(site, url) == "Bo"
 
 
 @once

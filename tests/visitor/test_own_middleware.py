@@ -1,11 +1,14 @@
 """A site's own middleware may log visitors in, and pass things on, in ways of its own."""
 
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 import pytest
 from django.contrib.auth.models import Group, User
 from django.core.exceptions import PermissionDenied
-from django.urls import get_script_prefix, set_script_prefix
+from django.http import HttpResponse
+from django.urls import get_script_prefix, register_converter, set_script_prefix
+from django.urls.converters import StringConverter
 from django.utils import translation
 from django.utils.functional import SimpleLazyObject
 
@@ -164,3 +167,28 @@ def test_one_that_closed_over_only_its_owner_costs_no_hits(site, owner):
     add_layer(site, add_title)
     site.page(lambda request: str(getattr(request, owner).title))
     assert [is_hit(site.get()) for _ in range(2)] == [False, True]
+
+
+shop = ContextVar("shop")
+
+
+class InShopConverter(StringConverter):
+    def to_python(self, value):
+        name = f"{shop.get()} {value}"
+        return Group.objects.get(name=name) if value == "row" else name
+
+
+register_converter(InShopConverter, "in_shop")
+
+
+@pytest.mark.parametrize("kind", ["row", "text"])
+def test_a_url_converter_may_give_each_tenant_its_own_argument(site, kind):
+    if site.is_async and kind == "row":
+        pytest.skip("Under ASGI, Django does not let a converter run a query.")
+    names = [f"{each} {kind}" for each in "abab"]
+    Group.objects.bulk_create([Group(name=name) for name in names[:2]])
+    add_layer(site, lambda request: shop.set(request.COOKIES["shop"]) and None)
+    site.cached(lambda request, found: HttpResponse(str(found)), "<in_shop:found>/")
+    responses = [site.visitor(shop=each).get(f"/{kind}/") for each in "abab"]
+    assert [each.text for each in responses] == names
+    assert [is_hit(each) for each in responses] == [False, False, True, True]
