@@ -10,9 +10,12 @@ A write stamps its table and its marks. A query has the marks of each write that
 | `+`      | A plain INSERT                           | Any new row could change it                |
 | `.c=n`   | `+` or `^`, for each foreign key         | It asked only for rows with that key       |
 |          | `^`, for each label, such as a slug      |                                            |
+| `&d`     | `+` or `^`                               | Never, but with a `.c=n` it has `@d`       |
 | `!`      | Any other write                          | Always                                     |
 
 `n` is a key's hash modulo `BUCKETS`, so the schema bounds the ledger, however many rows there are.
+`d` is a digest of which columns get a `.c=n`. Two releases may differ in that during a deploy, so
+for a query with `@d`, a `&` with another digest counts as `!`.
 """
 
 import json
@@ -36,6 +39,8 @@ BUCKETS = 1024
 MAX_MARKS = 100
 INSERTED = "+"
 SAVED = "^"
+WRITERS_MODEL = "&"
+READERS_MODEL = "@"
 WHOLE_TABLE = "*"  # a query's only mark where it is not known which writes could change it
 DECLARED = "?"  # the only mark of a write that `tables_changed` told of
 
@@ -176,6 +181,7 @@ class MarkStamps:
 
     def __init__(self) -> None:
         self._by_table: dict[str, dict[str, int]] = {}
+        self._by_writers_model: dict[str, dict[str, int]] = {}  # by table, and then by digest
         self._lock = ForkSafeLock()
 
     def take_from(self, written: Mapping[str, int]) -> dict[str, int]:
@@ -188,13 +194,22 @@ class MarkStamps:
                     tables[table] = stamp
                     if written.get(f"{table}{MARK_SEPARATOR}{HAS_MARKS}") == stamp:
                         continue
+                if mark.startswith(WRITERS_MODEL):
+                    # Replaced as a whole, as other threads go through it with no lock.
+                    known = self._by_writers_model.get(table, {})
+                    latest = max(stamp, known.get(mark[1:], 0))
+                    self._by_writers_model[table] = {**known, mark[1:]: latest}
+                    continue
                 stamps = self._by_table.setdefault(table, {})
                 mark = mark or UNMARKED
                 stamps[mark] = max(stamp, stamps.get(mark, 0))
         return tables
 
-    def latest(self, table: str, marks: Iterable[str]) -> tuple[int, str]:
+    def latest(self, table: str, marks: Collection[str]) -> tuple[int, str]:
         """Of these marks and `!`, the one that was stamped last, after its stamp."""
         stamps = self._by_table.get(table, {})
         found = [(stamps[mark], mark) for mark in (UNMARKED, *marks) if mark in stamps]
+        for own in (mark[1:] for mark in marks if mark[0] == READERS_MODEL):
+            writers = self._by_writers_model.get(table, {})
+            found += [(stamp, UNMARKED) for digest, stamp in writers.items() if digest != own]
         return max(found, default=(0, UNMARKED))

@@ -5,8 +5,10 @@ tells which of them may be left out. Whatever is not understood counts for the w
 """
 
 import re
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from django.db.models import Field, ForeignKey, Model
@@ -17,8 +19,10 @@ from django_stampede.runtime.primitives import BoundedDict
 from django_stampede.tracking.marks import (
     INSERTED,
     MAX_MARKS,
+    READERS_MODEL,
     SAVED,
     WHOLE_TABLE,
+    WRITERS_MODEL,
     column_mark,
     is_label,
     key_type,
@@ -69,6 +73,8 @@ _shapes: BoundedDict[_Shape] = BoundedDict(2048)
 
 def forget_shapes() -> None:
     _shapes.clear()
+    for each in (_foreign_keys, _labels, _digest_of):
+        each.cache_clear()
 
 
 def marks_of_select(
@@ -107,12 +113,12 @@ def _marks_of_source(
 
     columns = source.deciding | source.returned if returned_keys is None else source.deciding
     marks = {*columns, *row_marks(returned_keys or ())}
-    foreign = _pinned(_foreign_keys(model), pins) if pins else set()
+    foreign = _pinned(model, _foreign_keys(model), pins) if pins else set()
     marks |= foreign or {INSERTED}
 
     # A saved row that enters such a list has the pinned value, and one that leaves it was returned.
     if pins and lists_rows and returned_keys is not None:
-        pinned = foreign or _pinned(_labels(model), pins)
+        pinned = foreign or _pinned(model, _labels(model), pins)
         if pinned:
             return marks | pinned
     if columns - {column_mark(_name_of(key))}:
@@ -120,11 +126,13 @@ def _marks_of_source(
     return marks
 
 
-def _pinned(fields: Sequence["Field[Any, Any]"], pins: dict[str, set[int]]) -> set[str]:
+def _pinned(
+    model: type[Model], fields: Sequence["Field[Any, Any]"], pins: dict[str, set[int]]
+) -> set[str]:
     """The marks for the values of the first field that is pinned, if any is."""
     for column in map(_name_of, fields):
         if column in pins:
-            return value_marks(column, pins[column])
+            return {*value_marks(column, pins[column]), READERS_MODEL + _digest_of(model)}
     return set()
 
 
@@ -206,7 +214,7 @@ def marks_of_write(query: OrmQuery, write: Write) -> frozenset[str] | None:
 def _marks_of_insert(query: OrmQuery, model: type[Model]) -> frozenset[str] | None:
     if query.may_update_on_conflict:
         return None
-    marks = {INSERTED}
+    marks = {INSERTED, WRITERS_MODEL + _digest_of(model)}
     for field in _foreign_keys(model):
         values = query.inserted(field.column or "")
         keys = None if values is None else keys_in(values, key_type(field))
@@ -233,7 +241,7 @@ def _marks_of_save(query: OrmQuery, model: type[Model]) -> set[str] | None:
     fields = model._meta.local_concrete_fields
     if any(_name_of(f) not in values for f in fields if not (f.primary_key or f.generated)):
         return None
-    marks = {SAVED}
+    marks = {SAVED, WRITERS_MODEL + _digest_of(model)}
     for field in (*_foreign_keys(model), *_labels(model)):
         if field.primary_key:
             continue  # a query that pins it goes by the row's own mark
@@ -258,13 +266,23 @@ def _values_set(query: OrmQuery) -> dict[str, object]:
     return values
 
 
-def _foreign_keys(model: type[Model]) -> list["Field[Any, Any]"]:
+@lru_cache(maxsize=4096)
+def _foreign_keys(model: type[Model]) -> Sequence["Field[Any, Any]"]:
     fields = model._meta.local_concrete_fields
     return [field for field in fields if isinstance(field, ForeignKey) and key_type(field)]
 
 
-def _labels(model: type[Model]) -> list["Field[Any, Any]"]:
+@lru_cache(maxsize=4096)
+def _labels(model: type[Model]) -> Sequence["Field[Any, Any]"]:
     return [field for field in model._meta.local_concrete_fields if is_label(field)]
+
+
+@lru_cache(maxsize=4096)
+def _digest_of(model: type[Model]) -> str:
+    """Of the columns whose values get marks, and of how those are made."""
+    fields = *_foreign_keys(model), *_labels(model)
+    columns = sorted(f"{_name_of(field)} {key_type(field)}" for field in fields)
+    return f"{zlib.crc32(repr(columns).encode()):x}"
 
 
 def _name_of(field: "Field[Any, Any]") -> str:

@@ -15,7 +15,7 @@ from django_stampede import depends_on, tables_changed
 from django_stampede.core import rebuild
 from django_stampede.core.entry import Entry
 from django_stampede.hooks import fields
-from django_stampede.tracking import probes, recording
+from django_stampede.tracking import probes, recording, shapes
 from tests.support.callers import Loader, never, results
 from tests.support.databases import sql
 from tests.support.explaining import explain
@@ -454,6 +454,21 @@ def test_nor_does_saving_a_row_with_another_label(cache, ann):
     assert not is_plain_hit(cache)
 
 
+def test_a_save_by_a_release_whose_model_lacks_that_label_is_not_missed(cache, ann):
+    def read():
+        return cache.remember("k", 60, lambda: [a.name for a in Author.objects.filter(name="Bo")])
+
+    other = Author.objects.create(name="Cy")
+    assert read() == []
+    ann.name = "Bo"
+    with mock.patch.object(shapes, "is_label", return_value=False):
+        shapes.forget_shapes()
+        ann.save()
+    shapes.forget_shapes()
+    other.save()  # by this release, which must not hide it
+    assert read() == ["Bo"]
+
+
 @pytest.mark.parametrize(
     "read",
     [
@@ -527,5 +542,7 @@ def test_the_ledger_is_bounded_and_has_no_marks_for_unread_tables(cache, server,
         Book.objects.create(title="Hail", author=author)
     members = [each.decode() for each in server.zrange(ledger_keys(cache)[1], 0, -1)]
     marks = {each.removeprefix("wlibrary_author\t") for each in members if "\t" in each}
-    assert marks == {"#0", "#1", "#2", "#3", ".note", "+", "~", "!"}
+    of_the_model = {mark for mark in marks if mark[0] == "&"}
+    assert marks - of_the_model == {"#0", "#1", "#2", "#3", ".note", "+", "~", "!"}
+    assert len(of_the_model) == 1
     assert tables_read_by(cache, "k").marks
