@@ -63,7 +63,8 @@ def _state_of(value: Any, depth: int, *, is_whole: bool = False) -> object:
     kind = type(value)  # isinstance() would evaluate a lazy object
     if issubclass(kind, _VALUES):
         return value
-    if not depth or issubclass(kind, _BY_IDENTITY):
+    # A dict's items are tuples that are made afresh, so their identity says nothing.
+    if (not depth and kind is not tuple) or issubclass(kind, _BY_IDENTITY):
         return id(value)
     items: Iterable[object]
     if issubclass(kind, dict):

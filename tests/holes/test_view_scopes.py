@@ -62,3 +62,13 @@ def test_a_processor_runs_once_for_a_miss_with_a_written_hole(site):
     ann = Person(site, "ann")
     ann.confide("saved")
     assert ann.get().text == "saved"
+
+
+def test_a_deep_object_that_stays_as_it_is_has_not_changed():
+    innermost = {"name": "old"}
+    nested = {"a": {"b": {"c": innermost}}}
+    before = changes.state_of(nested)
+    kept = [(number, number) for number in range(100)]  # so that no address is used again
+    assert kept and changes.state_of(nested) == before
+    innermost["name"] = "new"
+    assert changes.state_of(nested) != before
