@@ -23,7 +23,7 @@ middleware_loaded: list[Callable[[object], None]] = []
 # Before any middleware has seen the request.
 request_started: list[Callable[[HttpRequest], None]] = []
 # Before the URL's converters run.
-url_resolving: list[Callable[[], None]] = []
+url_resolving: list[Callable[[HttpRequest], None]] = []
 # Before any `process_view` can change the arguments from the URL.
 url_resolved: list[Callable[[HttpRequest, ResolverMatch], None]] = []
 # After all `process_view` methods.

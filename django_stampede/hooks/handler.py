@@ -61,7 +61,7 @@ def _get_response_async(original: _RespondAsync) -> _RespondAsync:
 def _resolve_request(original: _Resolve) -> _Resolve:
     def resolve_request(self: BaseHandler, request: HttpRequest) -> ResolverMatch:
         for on_start in events.url_resolving:
-            on_start()
+            on_start(request)
         match = original(self, request)
         for listener in events.url_resolved:
             listener(request, match)

@@ -12,8 +12,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.models import Model
 from django.db.models.signals import class_prepared, post_migrate, pre_migrate
-from django.http import FileResponse, HttpRequest, StreamingHttpResponse
-from django.urls import ResolverMatch
+from django.http import FileResponse, StreamingHttpResponse
 
 from django_stampede.conf.tracking import tracked_aliases
 from django_stampede.core.capture import (
@@ -153,13 +152,7 @@ def _on_connection(*, connection: BaseDatabaseWrapper, **kwargs: object) -> None
         observer_of(connection).reconnect()
 
 
-def _on_url_resolved(request: HttpRequest, match: ResolverMatch) -> None:
-    captures = within_request(open_captures.get())
-    if captures and captures[0].kind == "request":
-        captures[0].keep_reads_of_converters()
-
-
-def _set_earlier_reads_aside() -> None:
+def _on_view_starting() -> None:
     captures = within_request(open_captures.get())
     if captures and captures[0].kind == "request":
         captures[0].start_view()
@@ -226,9 +219,7 @@ events.field_read.append(note_field_read)
 events.transaction_ending.append(_on_transaction_ending)
 events.driver_block.append(lambda connection: observer_of(connection).driver_block())
 events.site_wanted.append(_on_site_wanted)
-events.url_resolving.append(_set_earlier_reads_aside)
-events.url_resolved.append(_on_url_resolved)
-events.view_starting.append(_set_earlier_reads_aside)
+events.view_starting.append(_on_view_starting)
 connection_created.connect(_on_connection)
 setting_changed.connect(_on_setting_changed)
 class_prepared.connect(_on_model)

@@ -54,10 +54,17 @@ def _start(request: HttpRequest) -> None:
     vars(request)[_TRANSIT] = transit
 
 
+def _before_url(request: HttpRequest) -> None:
+    transit = transit_of(request)
+    if transit:
+        transit.capture.start_view()
+
+
 def _note_url(request: HttpRequest, match: ResolverMatch) -> None:
     transit = transit_of(request)
     if transit:
         transit.url_kwargs = match.kwargs.copy()
+        transit.capture.keep_reads_of_converters()
 
 
 def _end(request: HttpRequest, response: HttpResponseBase | None) -> list[OnLeave]:
@@ -93,6 +100,7 @@ async def _leave_async(request: HttpRequest, response: HttpResponseBase | None) 
 
 
 events.request_started.append(_start)
+events.url_resolving.append(_before_url)
 events.url_resolved.append(_note_url)
 events.response_leaving.append(_leave)
 events.async_response_leaving.append(_leave_async)
