@@ -22,6 +22,7 @@ from django_stampede.backends.base import Backend
 from django_stampede.backends.plain_keys import (
     as_written_back,
     entry_read,
+    note_add,
     note_count,
     note_read,
     note_write,
@@ -154,6 +155,8 @@ class Commands:
             is_written = bool(await handle.store.write({stored_as: raw}, ttl, when))
         if is_written:
             note_write(handle.runtime, key, stored_as, raw if ttl else None)
+        if when == "absent":
+            note_add(handle.runtime, key, stored_as, was_absent=is_written)
         return is_written
 
     async def _add(self, key: str, raw: bytes, ttl: float) -> bool:
@@ -397,6 +400,9 @@ class DelegatedCommands(Commands):
             written = await self._call("add", key, value, timeout, version=version)
         if written:
             await self._note_writes({key: value}, timeout, version)
+        if when == "absent":
+            stored_as = await self.handle.key(key, version)
+            note_add(self.handle.runtime, key, stored_as, was_absent=bool(written))
         return bool(written)
 
     async def set_many(self, data: Mapping[Any, Any], timeout: Any, version: Version) -> None:

@@ -85,6 +85,7 @@ async def _get_or_build(
         found = Fresh(found.value, found.entry, found.began, key, loader.options)
     if add and isinstance(found, Missing):
         count(handle, loader, key, "miss")
+        note_read(handle.runtime, name, key, None)  # so that add() fills it
         await add()
         value = loader.callback()
     else:

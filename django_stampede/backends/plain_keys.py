@@ -20,7 +20,7 @@ from django_stampede.core.capture import (
 from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Runtime
 from django_stampede.core.key_use import Content
-from django_stampede.core.keys_read import ABSENT, CacheKey
+from django_stampede.core.keys_read import ABSENT, PRESENT, CacheKey
 from django_stampede.hooks.stack import calling_line
 from django_stampede.runtime.pickling import is_pickled_alike
 
@@ -79,6 +79,19 @@ def note_write(runtime: Runtime, name: object, key: str, raw: bytes | None) -> N
             if note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
                 note_count(name)
             return
+
+
+def note_add(runtime: Runtime, name: object, key: str, *, was_absent: bool) -> None:
+    """`add()` tells whether the key was there, and a rate limit counts from its second call on.
+
+    Call it after `note_write`. With no read before it, an `add()` is not taken to fill the key.
+    """
+    if current_capture() is None or is_session(name):
+        return
+    added = CacheKey(runtime.alias, key)
+    if not any(capture.keys and added in capture.keys for capture in open_captures.get()):
+        # A view's rate limit has a key for each visitor, which its fragments do not show.
+        note_key_read(runtime, key, ABSENT if was_absent else PRESENT, is_output=True)
 
 
 def note_count(name: object) -> None:

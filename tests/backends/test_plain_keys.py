@@ -251,6 +251,31 @@ def test_counting_is_an_effect(site, cache, count, caplog):
     assert "the cache key 'visits:#'" in caplog.text
 
 
+@both
+@pytest.mark.parametrize("options", [{}, {"CLIENT_CLASS": f"{__name__}.OwnClient"}])
+def test_a_rate_limit_that_starts_with_add_counts_each_visit(site, configure, options):
+    configure(options=options)
+    page(site, lambda: 1 if default.add("limit", 1) else default.incr("limit"))
+    assert [text(site) for _ in range(4)] == ["1", "2", "3", "4"]
+
+
+def test_a_page_follows_whether_its_add_would_succeed(site, cache):
+    page(site, lambda: default.add("k", 1))
+    for _ in range(2):
+        assert (text(site), shown(site)) == ("True", "False")
+        cache.delete("k")
+
+
+def test_a_lock_that_is_added_and_deleted_costs_no_hits(site, cache):
+    view = page(site, lambda: default.add("lock", 1) and default.delete("lock"))
+    assert (shown(site), view.runs) == ("True", 1)
+
+
+def test_nor_does_get_or_set_with_a_plain_value(site, cache):
+    view = page(site, lambda: default.get_or_set("k", 1))
+    assert (shown(site), view.runs) == ("1", 1)
+
+
 @pytest.mark.parametrize("through", ["decorator"])
 def test_a_view_that_is_not_tracked_keeps_its_lifetime(site, cache):
     page(site, lambda: (default.get("k"), default.incr("n", ignore_key_check=True)))
