@@ -27,6 +27,7 @@ UNNAMED = "(unnamed)"
 _NOT_THE_SITES = frozenset(
     {*sys.stdlib_module_names, "asgiref", "django", "django_redis", "django_stampede", "redis"}
     | {"anyio", "gevent", "numpy", "psycopg", "sniffio", "daphne", "gunicorn", "uvicorn"}
+    | {"cachalot"}  # its open transactions, which each query looks at
     | {"ddtrace", "elasticapm", "loguru", "newrelic", "opentelemetry", "sentry_sdk", "structlog"}
     | {"_pytest", "coverage", "debug_toolbar", "execnet", "hypothesis", "pyinstrument", "silk"}
 ) - {"__main__"}

@@ -527,3 +527,17 @@ def test_a_refresh_leaves_the_requests_thread_alone(site, configure):
     eventually(lambda: cache.get("k") != -1)
     assert cache.get("k") == len(own) == 1
     del carried.tenant
+
+
+def test_cachalots_open_transactions_cost_no_hits(site, monkeypatch):
+    module = ModuleType("cachalot.imitated")
+    module.local = threading.local()
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setattr(variables.index, "module_count", 0)  # so that it is searched
+
+    def query(request):
+        module.local.transactions = SimpleNamespace(depth=0)
+
+    add_layer(site, query)
+    site.page(lambda request: str(module.local.transactions.depth))
+    assert [is_hit(site.get()) for _ in range(3)] == [False, True, True]
