@@ -36,6 +36,24 @@ def test_a_hole_runs_in_the_scope_that_its_view_has_opened(site, kind, whose, mo
     Person(site, "ann").hits(3)
 
 
+def test_a_deep_dict_that_nothing_changes_costs_no_holes(site):
+    # As click keeps for the uvicorn command: a list of contexts, each with its parameters.
+    stack = [SimpleNamespace(params={"log": {f"logger{n}": n for n in range(9)}})]
+    serve(site, "{{ user }}")
+    add_layer(site, lambda request: scope.set(stack) and None)
+    assert Person(site, "ann").hits(3)[-1]
+
+
+def test_the_state_of_a_deep_dict_is_that_of_its_items():
+    deepest = {"prefix": "acme"}
+    value = [[[deepest]]]
+    before = changes.state_of(value)
+    others = [(n, n) for n in range(5000)]  # they take the addresses of the items' pairs
+    assert changes.state_of(value) == before
+    deepest["prefix"] = others
+    assert changes.state_of(value) != before
+
+
 def scoped_groups(request):
     def groups():
         current = scope.get() or {}

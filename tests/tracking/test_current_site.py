@@ -34,7 +34,11 @@ def add_urls():
         context = {"name": sites().get_current().name}
         return HttpResponse(site.template(FRAGMENT).render(context, request))
 
+    def sitemap(request, sections):
+        return HttpResponse(request.site.name)
+
     site.urlpatterns[:] = [
+        site.path("sitemap/", cache_flexible(60, 600)(sitemap), {"sections": {"a": object()}}),
         site.path("own/", cache_flexible(60, 600)(own)),
         site.path("middleware/", cache_flexible(60, 600)(from_middleware)),
         site.path("fragment/", in_a_fragment),
@@ -94,6 +98,11 @@ def test_one_that_was_loaded_before_the_build_is_not_stored_old(workers, url):
         reader(get, url)  # it learns of the write only after it has used its old row
         assert writer(get, url)[0] == reader(get, url)[0] == name
         assert reader(get, url) == (name, 0)
+
+
+def test_middleware_that_loads_it_is_not_taken_for_a_url_converter(workers):
+    _, reader = workers
+    assert [reader(is_hit, "/sitemap/") for _ in range(3)][-1]
 
 
 def cached_name():
