@@ -25,6 +25,8 @@ from django_stampede.hooks.stack import calling_line
 from django_stampede.runtime.pickling import is_pickled_alike
 
 _DJANGOS_SESSIONS = "django.contrib.sessions."
+_ONE = b"1"  # as django-redis stores it
+_NEW = "the new "
 
 
 @cache
@@ -74,10 +76,16 @@ def as_written_back(runtime: Runtime, read: Entry, value: object, raw: bytes) ->
 def note_write(runtime: Runtime, name: object, key: str, raw: bytes | None) -> None:
     """`raw` is None for a removal. To read a key and then change it is to count in it."""
     for capture in open_captures.get():
+        if raw is None and capture.writes:  # what it had added was a lock
+            capture.writes.pop(_NEW + _in_words(name), None)
+    for capture in open_captures.get():
         was_read = capture.keys and CacheKey(runtime.alias, key) in capture.keys
         if was_read:
             if note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
                 note_count(name)
+            elif raw == _ONE and entry_read(runtime, key) is None:
+                # `set(key, get(key, 0) + 1)` starts as a fill does. The next render tells which.
+                _note_effect(_NEW + _in_words(name))
             return
 
 
@@ -92,14 +100,23 @@ def note_add(runtime: Runtime, name: object, key: str, *, was_absent: bool) -> N
     if not any(capture.keys and added in capture.keys for capture in open_captures.get()):
         # A view's rate limit has a key for each visitor, which its fragments do not show.
         note_key_read(runtime, key, ABSENT if was_absent else PRESENT, is_output=True)
+        if was_absent:
+            _note_effect(_NEW + _in_words(name))
 
 
 def note_count(name: object) -> None:
+    _note_effect(f"the {_in_words(name)}")
+
+
+def _in_words(name: object) -> str:
+    """Without its numbers, so that a counter for each product is one reason and one warning."""
+    return f"cache key {re.sub(r'[0-9a-f]{16,}|[0-9]+', '#', str(name))!r}"
+
+
+def _note_effect(what: str) -> None:
     capture = current_capture()
     if capture is None or not capture.is_tracked:
         return
-    # Without its numbers, so that a counter for each product is one reason and one warning.
-    what = f"the cache key {re.sub(r'[0-9a-f]{16,}|[0-9]+', '#', str(name))!r}"
     capture.writes.setdefault(what, calling_line() or "a logging handler")
     if capture.tracer:
         capture.tracer.note("write", what)

@@ -204,9 +204,15 @@ def test_in_an_outage_with_memory(site, configure, own):
 # What the render itself writes
 
 
+def test_to_fill_a_key_with_one_costs_one_more_render(site, cache):
+    view = page(site, lambda: default.set("version", default.get("version", 1)))
+    assert [is_hit(site.get()) for _ in range(3)] == [False, False, True]
+    assert view.runs == 2
+
+
 def test_to_fill_a_key_or_write_it_back_is_no_change(site, cache):
     def as_a_cms_does():
-        default.set("version", default.get("version", 1))
+        default.set("version", default.get("version", 7))
         if default.get("lock") is None and default.add("lock", 1):
             default.delete("lock")
         content = default.get("content")
@@ -272,8 +278,19 @@ def test_a_lock_that_is_added_and_deleted_costs_no_hits(site, cache):
 
 
 def test_nor_does_get_or_set_with_a_plain_value(site, cache):
-    view = page(site, lambda: default.get_or_set("k", 1))
-    assert (shown(site), view.runs) == ("1", 1)
+    view = page(site, lambda: default.get_or_set("k", 2))
+    assert (shown(site), view.runs) == ("2", 1)
+
+
+@pytest.mark.parametrize(
+    "count", [lambda: default.add("n", 1), lambda: default.set("n", default.get("n", 0) + 1)]
+)
+def test_a_count_starts_again_after_its_key_has_gone(site, cache, count):
+    page(site, count)
+    assert "detail=write" in status(site.get())
+    cache.delete("n")
+    site.get()
+    assert cache.get("n") == 1
 
 
 @pytest.mark.parametrize("through", ["decorator"])
