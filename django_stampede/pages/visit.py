@@ -17,11 +17,11 @@ from django_stampede.core.capture import Capture, RunningBuild
 from django_stampede.core.handle import Handle
 from django_stampede.core.options import UNSET, JitterArg, OnOutage, Options, flexible_options
 from django_stampede.core.tags import parse_tags
-from django_stampede.keying import Unkeyable, spell
 from django_stampede.pages import keys
 from django_stampede.pages.config import PagePolicy
 from django_stampede.runtime.executors import AsyncExecutor
 from django_stampede.runtime.shield import Shield
+from django_stampede.visitor.attributes import describe_value
 from django_stampede.visitor.identity import Visitor, areason_for_preview, identify, may_be_preview
 from django_stampede.visitor.inputs import Inputs
 from django_stampede.visitor.transit import transit_of
@@ -150,20 +150,19 @@ async def prepare(
         extra["vary_on"] = await _resolve(handle, policy.vary_on, request, view)
     if visitor.user is not None:
         extra["user"] = visitor.user
-    if (view.args or view.kwargs) and _has_own_arguments(request, view):
-        try:
-            extra["arguments"] = spell([view.args, dict(view.kwargs)])
-        except Unkeyable:
-            return "arguments"
-    elif view.kwargs and _has_own_converter(getattr(request.resolver_match, "route", "")):
-        with suppress(Unkeyable):  # an object that took no query is taken to be made from the URL
-            extra["arguments"] = spell([view.args, dict(view.kwargs)])
-    extra |= _chosen_by_middleware(request)
-    key = await handle.key(keys.page_key(request, policy, address, extra))
-
+    # Before the arguments are described, as this may evaluate a lazy one out of the watch's sight.
     tags = keys.url_tags(address)
     if policy.tags:
         tags += parse_tags(await _resolve(handle, policy.tags, request, view))
+    arguments = _arguments_to_key(request, view) if view.args or view.kwargs else None
+    if arguments:
+        described = {name: describe_value(request, value) for name, value in arguments.items()}
+        if any(each.kind == "object" for each in described.values()):
+            return "arguments"
+        extra["arguments"] = described
+    extra |= _chosen_by_middleware(request)
+    key = await handle.key(keys.page_key(request, policy, address, extra))
+
     replay: Replay | None = vars(request).get(REPLAY)
     warming = replay if replay and not replay.target else None
     jitter = warming_jitter(warming.jitter, policy.jitter) if warming else policy.jitter
@@ -200,6 +199,14 @@ def _chosen_by_middleware(request: HttpRequest) -> dict[str, object]:
     return chosen
 
 
+def _arguments_to_key(request: HttpRequest, view: ViewCall) -> Kwargs:
+    """Those that need not follow from the URL."""
+    if _has_own_arguments(request, view):
+        return {**{str(at): value for at, value in enumerate(view.args)}, **view.kwargs}
+    names = _of_own_converters(getattr(request.resolver_match, "route", ""))
+    return {name: view.kwargs.get(name) for name in names}
+
+
 def _has_own_arguments(request: HttpRequest, view: ViewCall) -> bool:
     """Whether a wrapper, middleware or a converter's query gave the view more than the URL says."""
     match = request.resolver_match
@@ -213,9 +220,10 @@ def _has_own_arguments(request: HttpRequest, view: ViewCall) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _has_own_converter(route: str) -> bool:
-    """Such a one may give each tenant something else for the same URL."""
-    return not DEFAULT_CONVERTERS.keys() >= {*re.findall(r"<([^>:]+):", route or "")}
+def _of_own_converters(route: str) -> Sequence[str]:
+    """The names of their arguments. Such a one may give each tenant something else for one URL."""
+    found = re.findall(r"<([^>:]+):([^>]+)>", route or "")
+    return [name for converter, name in found if converter not in DEFAULT_CONVERTERS]
 
 
 async def _resolve(handle: Handle, given: object, request: HttpRequest, view: ViewCall) -> Any:

@@ -281,7 +281,8 @@ REASONS: dict[str, Reason] = {
     ),
     "host": _before_render("host", "Its host is not allowed.", "Add it to ALLOWED_HOSTS."),
     "arguments": _before_render(
-        "arguments", "A wrapper or middleware gives the view an argument that is not plain data.",
+        "arguments",
+        "A wrapper, middleware or converter gives the view an argument that is not plain data.",
         "Pass plain data or a saved model, or put @cache_flexible above the wrapper.",
     ),
 

@@ -9,6 +9,7 @@ from django.core.cache import cache as default_cache
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import register_converter
 from django.urls.converters import IntConverter
+from django.utils.functional import SimpleLazyObject
 
 from django_stampede import depends_on
 from tests.support.holes import page_from
@@ -127,6 +128,12 @@ class NameConverter(IntConverter):
         return Author.objects.get(pk=value).name
 
 
+class LazyConverter(IntConverter):
+    def to_python(self, value):
+        return SimpleLazyObject(lambda: Author.objects.get(pk=value))
+
+
+register_converter(LazyConverter, "lazy_author")
 register_converter(AuthorConverter, "author")
 register_converter(NameConverter, "name")
 
@@ -145,6 +152,14 @@ def test_a_page_follows_what_a_url_converter_has_loaded(site, ann):
     assert text(site, url) == "Bo Rain"
     retitle()
     assert text(site, url) == "Bo Hail"
+
+
+def test_so_it_does_if_the_converter_gives_a_lazy_row(site, ann):
+    site.cached(lambda request, author: HttpResponse(author.name), "<lazy_author:author>/")
+    url = f"/{ann.pk}/"
+    assert (text(site, url), is_hit(site.get(url))) == ("Ann", True)
+    rename()
+    assert text(site, url) == "Bo"
 
 
 def test_so_it_does_if_the_converter_gives_only_a_text(site, ann):

@@ -192,3 +192,36 @@ def test_a_url_converter_may_give_each_tenant_its_own_argument(site, kind):
     responses = [site.visitor(shop=each).get(f"/{kind}/") for each in "abab"]
     assert [each.text for each in responses] == names
     assert [is_hit(each) for each in responses] == [False, False, True, True]
+
+
+def group_with(**attributes):
+    group = Group(pk=1, name="")
+    vars(group).update(attributes)
+    return group
+
+
+ARGUMENTS = {
+    "queryset": (lambda: Group.objects.filter(name=shop.get()), lambda found: found[0].name),
+    "lazy": (lambda: SimpleLazyObject(lambda: shop.get()), str),
+    "changed": (lambda: group_with(name=shop.get()), lambda found: found.name),
+    "annotated": (lambda: group_with(price=shop.get()), lambda found: found.price),
+}
+
+
+class ChoosingConverter(StringConverter):
+    def to_python(self, value):
+        return ARGUMENTS[value][0]()
+
+
+register_converter(ChoosingConverter, "choosing")
+
+
+@pytest.mark.parametrize("kind", ARGUMENTS)
+def test_an_argument_is_compared_as_an_attribute_is(site, kind):
+    show = ARGUMENTS[kind][1]
+    Group.objects.bulk_create([Group(name=name) for name in "ab"])
+    add_layer(site, lambda request: shop.set(request.COOKIES["shop"]) and None)
+    site.cached(lambda request, found: HttpResponse(show(found)), "<choosing:found>/")
+    responses = [site.visitor(shop=each).get(f"/{kind}/") for each in "abab"]
+    assert [each.text for each in responses] == list("abab")
+    assert is_hit(responses[-1]) is (kind != "queryset")
