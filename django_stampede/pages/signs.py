@@ -12,11 +12,13 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
 from django_stampede.hooks import private
 from django_stampede.hooks.request import OWN_PREFIXES
+from django_stampede.visitor.inputs import ABSENT, AttributeValue, Input
 from django_stampede.visitor.reads import Reads
 
 LONGEST_TEXT = 256
 # Among a stored page's attributes: the signs for its request.
 _OF_THE_REQUEST = "_stampede_of_the_request"
+_NOT_MADE_YET = ABSENT, AttributeValue("data", "None")
 
 
 class Signs(NamedTuple):
@@ -45,9 +47,15 @@ def signs_of(request: HttpRequest, response: HttpResponseBase, reads: Reads) -> 
     lost_on_response = on_response.keys() - stored.keys()
     if for_request:
         stored[_OF_THE_REQUEST] = for_request
-    # An object under a name with an underscore is taken for a memo, which its reader can make.
-    lost_on_request = {name for name in on_request.keys() - for_request.keys() if name[0] != "_"}
+    lost = on_request.keys() - for_request.keys()
+    lost_on_request = {name for name in lost if not _is_private_memo(name, reads)}
     return Signs(stored, written, lost_on_request, lost_on_response)
+
+
+def _is_private_memo(name: str, reads: Reads) -> bool:
+    """The render looked for it, found none and made it. So can whoever reads it on a hit."""
+    read = reads.inputs.get(Input("attribute", name))
+    return name[0] == "_" and read is not None and read.value in _NOT_MADE_YET
 
 
 def _storable(attributes: Mapping[str, object]) -> dict[str, object]:

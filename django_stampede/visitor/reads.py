@@ -94,6 +94,7 @@ class Reads:
         self._logged: dict[Input, Read] = {}
         self._memos: set[int | str] = set()  # objects by their id, and attributes by name
         self._used: set[int | str] = set()
+        self._set_unread: set[str] = set()  # attributes that it set without asking for them first
         # Only while it is followed.
         self._on_read: Callable[[Input, Read], None] | None = None
         self._watched_objects: dict[str, Undo] = {}
@@ -122,6 +123,8 @@ class Reads:
         if kind == "assignment":
             if self._logged and not self._locate():
                 self._memos.add(name)
+            if name not in self._used:
+                self._set_unread.add(name)
             return
         if kind in _URL_PARTS:
             kind, name = "attribute", _URL_PARTS[kind]
@@ -231,8 +234,10 @@ class Reads:
     def attributes_assigned(self) -> set[str]:
         """The attributes that the build has set to anything, apart from private memos."""
         names = vars(self._request).keys() - STOCK_ATTRIBUTES - {*HEADER_MEMOS}
-        public = (name for name in names if not name.startswith(("_", *OWN_PREFIXES)))
-        return {name for name in public if self._was_assigned(name) and not is_covered(name)}
+        own = {name for name in names if not (name.startswith(OWN_PREFIXES) or is_covered(name))}
+        changed = {name for name in own if name[0] != "_" and self._was_assigned(name)}
+        # Also one that had this value already, as the next visitor's may have another.
+        return changed | (own & self._set_unread)
 
     def is_memo(self, attribute: str) -> bool:
         """Whether a cached property left it, or logging, which may read anything."""

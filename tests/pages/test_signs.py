@@ -103,7 +103,8 @@ def test_a_flag_is_there_on_a_hit_for_a_layer_that_only_sometimes_asks(site, own
 @pytest.mark.parametrize(("name", "is_shared"), [("article", False), ("_memo", True)])
 def test_an_object_that_a_layer_reads_keeps_the_page_out_unless_it_is_a_memo(site, name, is_shared):
     def view(request):
-        setattr(request, name, SimpleNamespace())
+        if not hasattr(request, name):
+            setattr(request, name, SimpleNamespace())
         return HttpResponse()
 
     def after(request, response):
@@ -113,6 +114,50 @@ def test_an_object_that_a_layer_reads_keeps_the_page_out_unless_it_is_a_memo(sit
     site.cached(view)
     site.get()
     assert status(site.get()).startswith("hit" if is_shared else "fwd=bypass; detail=attribute")
+
+
+@pytest.mark.parametrize("name", ["has_ads", "_has_ads"])
+def test_a_flag_is_stored_even_if_the_first_visitor_had_that_value_already(site, name):
+    def view(request):
+        setattr(request, name, False)
+        return HttpResponse("checkout")
+
+    def advertise(request, response):
+        response.write(" ad" if getattr(request, name) else "")
+
+    add_layer(site, sets(name, lambda request: "paid" not in request.COOKIES), advertise)
+    site.cached(view)
+    site.visitor(paid="1").get()
+    response = site.get()
+    assert (response.text, is_hit(response)) == ("checkout", True)
+
+
+@pytest.mark.parametrize("way", ["set", "extended"])
+def test_an_underscore_alone_makes_no_memo(site, way):
+    def view(request):
+        if way == "set":
+            request._scripts = ["map.js"]
+        else:
+            request._scripts.append("map.js")
+        return HttpResponse()
+
+    def after(request, response):
+        response.write(" ".join(request._scripts))
+
+    add_layer(site, sets("_scripts", lambda request: []), after)
+    site.cached(view)
+    assert texts(site) == ["map.js"] * 3
+
+
+def test_a_memo_may_start_as_none(site):
+    def basket_of(request):
+        if request._basket is None:
+            request._basket = []
+        return request._basket
+
+    add_layer(site, sets("_basket", lambda request: None), lambda r, _: basket_of(r) and None)
+    site.cached(lambda request: HttpResponse(str(basket_of(request))))
+    assert [is_hit(site.get()) for _ in range(2)] == [False, True]
 
 
 def test_what_no_layer_reads_costs_no_hits(site):
