@@ -45,7 +45,7 @@ def selecting_headers(visit: Visit, page: Page) -> set[str] | None:
             continue  # what it read counts instead
         elif not name.startswith(f"{ATTRIBUTE}_") or "." in name or name[1:] in vars(request):
             return None  # one with an underscore that the request lacks is the render's own memo
-    keys = {*page.audience.headers}
+    keys = {*page.audience.headers, *_forwarded_address()}
     if site.bypass_headers is not DEFAULT_BYPASS_HEADERS:
         keys.update(site.bypass_headers)
     has_cookies = bool(page.audience.cookies or site.vary_cookies or site.bypass_cookies)
@@ -60,6 +60,17 @@ def selecting_headers(visit: Visit, page: Page) -> set[str] | None:
     if not all(key.startswith("HTTP_") for key in keys):
         return None
     return headers.union(map(header_name, keys))
+
+
+def _forwarded_address() -> set[str]:
+    """The headers from which Django takes the host or the scheme. A proxy's own key lacks them."""
+    is_used = {
+        "HTTP_X_FORWARDED_HOST": settings.USE_X_FORWARDED_HOST,
+        "HTTP_X_FORWARDED_PORT": settings.USE_X_FORWARDED_PORT,
+    }
+    keys = {*filter(is_used.get, is_used), *(settings.SECURE_PROXY_SSL_HEADER or ())[:1]}
+    # A proxy tells the schemes apart by the usual one. What is no header, it cannot be sent.
+    return {key for key in keys if key.startswith("HTTP_")} - {"HTTP_X_FORWARDED_PROTO"}
 
 
 def _has_own_locale(visit: Visit) -> bool:

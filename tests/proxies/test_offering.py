@@ -74,6 +74,21 @@ def test_a_page_for_guests_varies_on_cookies(site):
         assert is_offered(response) and "cookie" in names_in(response, "Vary")
 
 
+@pytest.mark.parametrize(
+    ("setting", "value", "header"),
+    [
+        ("USE_X_FORWARDED_HOST", True, "x-forwarded-host"),
+        ("USE_X_FORWARDED_PORT", True, "x-forwarded-port"),
+        ("SECURE_PROXY_SSL_HEADER", ("HTTP_X_FORWARDED_SSL", "on"), "x-forwarded-ssl"),
+    ],
+)
+def test_a_header_that_gives_the_address_goes_into_vary(site, settings, setting, value, header):
+    setattr(settings, setting, value)
+    site.page(lambda request: request.build_absolute_uri())
+    for response in (site.get(), site.get()):
+        assert is_offered(response) and header in names_in(response, "Vary")
+
+
 def test_a_members_hit_is_not_offered(site):
     site.page()
     site.get()
