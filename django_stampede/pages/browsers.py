@@ -45,10 +45,13 @@ def selecting_headers(visit: Visit, page: Page) -> set[str] | None:
             continue  # what it read counts instead
         elif not name.startswith(f"{ATTRIBUTE}_") or "." in name or name[1:] in vars(request):
             return None  # one with an underscore that the request lacks is the render's own memo
-    keys = {*page.audience.headers, *_forwarded_address()}
+    audience = page.audience
+    keys = {*audience.headers, *_forwarded_address()}
     if site.bypass_headers is not DEFAULT_BYPASS_HEADERS:
         keys.update(site.bypass_headers)
-    has_cookies = bool(page.audience.cookies or site.vary_cookies or site.bypass_cookies)
+    has_cookies = bool(audience.cookies or site.vary_cookies or site.bypass_cookies)
+    if audience.anonymous_only or audience.session_keys or not audience.allows_messages:
+        has_cookies = True
     if visit.vary_on_inputs is not None:
         read = [each for each in visit.vary_on_inputs if can_differ(each)]
         if not read or any(each.kind not in ("header", "cookie") for each in read):

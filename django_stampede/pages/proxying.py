@@ -158,9 +158,6 @@ def _vary_for(visit: Visit, page: Page, inputs: Inputs) -> set[str] | None:
         headers = selecting_headers(visit, page)
     if headers is None or private.used_nonce(request):
         return None
-    audience = page.audience
-    if audience.anonymous_only or audience.session_keys or not audience.allows_messages:
-        headers.add("cookie")
     for each, read in inputs.items():
         # IGNORE_HEADERS speaks for views. A gate that reads one of those must still be asked.
         is_ignored = each.kind == "header" and each.name in site_settings().ignore_headers

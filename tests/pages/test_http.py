@@ -7,6 +7,7 @@ import pytest
 from csp.decorators import csp
 from csp.middleware import CSPMiddleware
 from django.conf.urls.i18n import i18n_patterns
+from django.contrib.messages import get_messages
 from django.http import Http404, HttpResponse, HttpResponseForbidden
 from django.urls import path, set_script_prefix
 from django.utils import translation
@@ -76,6 +77,7 @@ def test_a_responses_own_lifetime_bounds_the_middlewares(site, stopped_clock, he
         ({"value": lambda r: r.country}, {}, "private"),
         ({"value": lambda r: r.headers.get("HX-Request", "")}, {}, "Hx-Request"),
         ({"value": lambda r: r.headers.get("X-Key", "")}, {}, "X-Key"),
+        ({"value": lambda r: str(list(get_messages(r)))}, {}, "Cookie"),
         ({}, {"BYPASS_COOKIES": ["member"]}, "Cookie"),
         ({}, {"BYPASS_HEADERS": ["X-Member"]}, "X-Member"),
         ({}, {"BYPASS_IF": ["tests.support.visitors.wants_draft"]}, "private"),
