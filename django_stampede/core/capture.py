@@ -91,7 +91,8 @@ class Capture:
     __slots__ = (
         "added_tags", "any_stale", "around", "build", "database", "has_converters_reads", "holes",
         "is_in_build", "is_tracked", "keys", "kind", "outdated_tags", "passes_on_tables",
-        "random_order", "tags", "tracer", "untracked", "visitor", "watch", "writes",
+        "random_order", "read_cache_before_view", "tags", "tracer", "untracked", "visitor", "watch",
+        "writes",
     )  # fmt: skip
 
     def __init__(self, kind: CaptureKind, build: RunningBuild | None = None) -> None:
@@ -110,6 +111,7 @@ class Capture:
         self.keys: KeyUse | None = None  # made when first needed, as most requests read none
         self.passes_on_tables = True  # and keys. False where tracking is switched off.
         self.has_converters_reads = False  # a request for which a URL converter has read data
+        self.read_cache_before_view = False  # a request whose middleware did
         self.untracked: DatabaseUse | None = None  # what was read inside it in such places
         self.writes: dict[str, str] = {}  # by table, the line that first wrote to it
         # The line of its first query for random rows. A part with its own lifetime keeps that.
@@ -176,9 +178,15 @@ class Capture:
                 self.keys = self.keys or KeyUse()
         return self.keys
 
+    @property
+    def has_read_cache(self) -> bool:
+        """Whether it used a cache key or a cached value, if only in middleware."""
+        return bool(self.read_cache_before_view or self.keys or self.database.parts)
+
     def start_view(self) -> None:
         """What middleware has read is not handed down to pages and fragments."""
         if not self.has_converters_reads:
+            self.read_cache_before_view = self.has_read_cache
             self.database.start_view()
             self.keys = None
 

@@ -108,6 +108,9 @@ async def _offer(
     page = outcome.page
     if not (page and outcome.entry and response and _is_plain(page, response)):
         return
+    # A gate may have gone by a cached value, whose end sends no purge for this page.
+    if transit.capture.has_read_cache:
+        return
     vary = _vary_for(visit, page, reads.inputs)
     if vary is None:
         return

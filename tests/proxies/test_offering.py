@@ -140,3 +140,25 @@ def test_a_page_that_is_outdated_on_its_way_out_is_not_offered(site):
 def test_a_page_that_read_a_plain_key_is_not_offered(site):
     site.page(lambda request: default_cache.get("banner", "none"))
     assert not any(is_offered(site.get()) for _ in range(2))
+
+
+@pytest.mark.parametrize("through", ["middleware"])
+@pytest.mark.parametrize(
+    "is_closed",
+    [
+        lambda: default_cache.get("closed"),
+        lambda: default_cache.remember("closed", 60, Group.objects.exists, track=True),
+    ],
+)
+def test_nor_is_one_whose_gate_read_the_cache(site, is_closed):
+    add_gate(site, lambda request: not is_closed())
+    site.page()
+    responses = site.get(), site.get()
+    assert [(each.status_code, is_offered(each)) for each in responses] == [(200, False)] * 2
+
+
+@pytest.mark.parametrize("through", ["middleware"])
+def test_a_page_with_a_tracked_value_is_offered_with_that_values_tables(site, transactional_db):
+    site.page(lambda request: str(default_cache.remember("n", 60, Group.objects.count, track=True)))
+    site.get()
+    assert table_key("auth_group") in site.get()["Surrogate-Key"].split()
