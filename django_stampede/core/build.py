@@ -182,7 +182,9 @@ class Build:
                     else:
                         await self._fail(error)
                     raise
-                return await self._finish(outcome)
+                answers = await self._finish(outcome)
+                await self._loader.follow_up(self._lease.handle.executor, answers)
+                return answers
         finally:
             self._capture.build = None  # or the two would keep each other, and a response, alive
             self._on_done(self._results)

@@ -89,6 +89,9 @@ class Loader:
         """What to store of a run's outcome."""
         return {keys[0]: self._draft(keys[0], outcome)}
 
+    async def follow_up(self, executor: Executor, answers: Mapping[str, Answer]) -> None:
+        """Is called after the commit, even if the caller has been cancelled meanwhile."""
+
     def for_last_try(self) -> "Loader":
         """What to run after two runs in a row have failed, if errors are not shared."""
         return self

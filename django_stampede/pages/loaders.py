@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from django_stampede.core.capture import Capture, capturing, innermost_build, running_builds
-from django_stampede.core.loaders import Declined, Draft, Loader
+from django_stampede.core.loaders import Answer, Declined, Draft, Loader
 from django_stampede.core.options import Options
 from django_stampede.holes.lesson import Lesson
 from django_stampede.pages import admission, learning, rules
@@ -140,7 +140,11 @@ class RenderLoader(_PageLoader):
     def drafts(self, outcome: PendingResponse, keys: Sequence[str]) -> Mapping[str, Draft]:
         result = outcome.render.result
         error = result if isinstance(result, Exception) else None
-        return {keys[0]: self._draft_of(outcome.judgement, error)}
+        return {keys[0]: self._draft_of(outcome.judgement_to_store(), error)}
+
+    async def follow_up(self, executor: Executor, answers: Mapping[str, Answer]) -> None:
+        for answer in answers.values():
+            await answer.outcome.stored_as(executor, answer.entry)
 
     def for_last_try(self) -> Loader:
         if self.speaks_for_all:

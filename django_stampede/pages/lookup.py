@@ -295,7 +295,6 @@ async def _own_render(
     visit: Visit, variant: VariantKey, answer: Answer, *, replaces_stale: bool = False
 ) -> Outcome:
     pending: PendingResponse = answer.outcome
-    pending.stored_as(answer.entry)
     stored = answer.entry if answer.how == "stored" else None
     outcome = rendered(pending, stored, replaces_stale=replaces_stale)
     record = from_stored(answer.value)

@@ -63,12 +63,12 @@ class PendingResponse:
         self._old = old
         self._is_trial = is_trial
         self._experience = outer.experience_of(visit.view_name)
-        self._transit = transit_of(visit.request)
         self._thread = threading.get_ident()
         self._token = ""
         self._objection: Objection | None = None
         self._left = Event()
         self._entry: Entry | None = None
+        self._stored: Record | None = None  # what that entry was made of
         self._handed_over: HandedOver | None = None
         self._outer_reads: Reads | None = None
         self._read_of_response: set[str] = set()
@@ -76,6 +76,8 @@ class PendingResponse:
         self._judgements: dict[Additions, Judgement] = {}
 
         self.judgement = self._judge(Additions())
+        # As late as can be: a sync view's client may hang up while this thread is judging.
+        self._transit = transit_of(visit.request)
         if self._transit:
             self._transit.on_leave.append(self._leave)
             self._hold_back()
@@ -107,9 +109,19 @@ class PendingResponse:
         marker = HitForMiss(objection) if objection == "variants" else None
         self.judgement = self.judgement._replace(record=marker, reasons=(objection,))
 
-    def stored_as(self, entry: Entry | None) -> None:
+    def judgement_to_store(self) -> Judgement:
+        judgement = self.judgement
+        self._stored = judgement.record
+        return judgement
+
+    async def stored_as(self, executor: Executor, entry: Entry | None) -> None:
         """This is the entry to correct, should the outer layers change the judgement."""
         self._entry = entry
+        # Race: the client hangs up during the commit, so that there is no entry to correct yet. It
+        # would stay pending, and hold up the next visitors. So whichever comes last corrects it.
+        # Test: test_a_hang_up_at_the_last_moment_leaves_no_pending_page
+        if self._needs_correction():
+            await self._correct_entry(executor)
 
     def hand_over(self, response: HttpResponseBase) -> None:
         """The cache is done with the response. What changes from here on is the outer layers'."""
@@ -138,15 +150,15 @@ class PendingResponse:
         return tuple(sorted(names))
 
     async def _leave(self, executor: Executor, response: HttpResponseBase | None) -> None:
-        first = self.judgement.record
         try:
             self._watching.close()
             final = self._judge_as_it_left(response)
             unstored.learn(self._visit, self.render.request, final)
             if not self._objection:
                 self.judgement = final
-            if isinstance(first, Page) and self.judgement.record != first:
-                await self._correct_entry(executor)
+            if self._needs_correction():  # which a hang-up must not cut short
+                limit = self._visit.handle.runtime.settings.max_rebuild
+                await executor.outlive(self._correct_entry(executor), lambda: None, limit)
         except Exception:
             logger.exception("Could not correct the page %r.", self._visit.request.path)
         finally:
@@ -178,6 +190,9 @@ class PendingResponse:
         if isinstance(judgement.record, Page) and (self._experience.has_refused or not is_plain):
             return judgement._replace(record=None, reasons=("not-stored",))
         return judgement
+
+    def _needs_correction(self) -> bool:
+        return isinstance(self._stored, Page) and self.judgement.record != self._stored
 
     async def _correct_entry(self, executor: Executor) -> None:
         old = self._entry

@@ -11,6 +11,8 @@ from django.http import HttpResponse
 from django.utils.deprecation import MiddlewareMixin
 
 from django_stampede import RebuildFailed, WaitTimeout, cache_flexible, get_cache, invalidate_url
+from django_stampede.core.lease import Lease
+from django_stampede.pages import pending
 from django_stampede.testing import assert_cache_status, capture_refreshes
 from tests.support.callers import Loader, eventually, never, results, spawn, together
 from tests.support.internals import (
@@ -230,3 +232,30 @@ def test_a_render_whose_client_hung_up_is_stored_only_for_a_plain_request(site, 
     site.cached(view)
     asyncio.run(hang_up())
     assert is_hit(site.get()) is not bool(cookies)
+
+
+@pytest.mark.parametrize("flavour", ["async"])
+@pytest.mark.parametrize("step", ["commit", "correction"])
+def test_a_hang_up_at_the_last_moment_leaves_no_pending_page(site, cache, monkeypatch, step):
+    owner, name = (Lease, "commit") if step == "commit" else (pending, "replace_entry")
+    original, gate = getattr(owner, name), Loader(held=True)
+
+    async def held(*args):
+        await asyncio.to_thread(gate)
+        return await original(*args)
+
+    async def view(request):
+        return HttpResponse()
+
+    async def hang_up():
+        request = asyncio.create_task(site.visitor().client.get("/page/"))
+        await asyncio.to_thread(gate.wait_until_running)
+        request.cancel()
+        await asyncio.wait([request])
+        gate.finish()
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+
+    monkeypatch.setattr(owner, name, held)
+    site.cached(view)
+    asyncio.run(hang_up())
+    assert is_hit(site.get())
