@@ -135,7 +135,8 @@ def _judge(visit: Visit, entry: Entry, reads: Reads, holes: Holes) -> _GuestHole
     assert holes.learned
     inputs = reads.inputs
     dependence = dependence_of(inputs)
-    set_on_request = set(reads.public_attributes_changed()) - holes.learned.request_values.keys()
+    left = {*reads.public_attributes_changed(), *reads.attributes_assigned()}
+    set_on_request = left - holes.learned.request_values.keys()
     if set_on_request or findings_in(Evidence(inputs, dependence), "stops"):
         return _GuestHoles(entry.fingerprint)
     audience = dependence.audience

@@ -37,6 +37,8 @@ def helpers(request):
         "count": count,
         "passed": lambda: passed,
         "mark": mark,
+        "mark_privately": lambda: setattr(request, "_was_marked", True),
+        "leave_object": lambda: setattr(request, "widget", object()),
         "groups": Group.objects.count,
         "motto": lambda: cache.get("motto"),
     }
@@ -87,6 +89,8 @@ def test_a_token_beside_the_hole_is_still_each_guests_own(site):
         "{{ groups }}",
         "{{ motto }}",
         "{{ mark }}",
+        "{{ mark_privately }}",
+        "{{ leave_object }}",
         "{% count_visit %}",
         "{{ request.META.REMOTE_ADDR }}",
         "{% nocache %}{% now 'Y' %}{% endnocache %}",
