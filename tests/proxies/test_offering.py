@@ -159,6 +159,9 @@ def test_nor_is_one_whose_gate_read_the_cache(site, is_closed):
 
 @pytest.mark.parametrize("through", ["middleware"])
 def test_a_page_with_a_tracked_value_is_offered_with_that_values_tables(site, transactional_db):
+    # Once another test has loaded the lab, its receiver reads this for each of a value's events.
+    shared = {"SHARED_ATTRIBUTES": ["testproject.lab.strategies._events"]}
+    site.settings.STAMPEDE_PAGES = site.settings.STAMPEDE_PAGES | shared
     site.page(lambda request: str(default_cache.remember("n", 60, Group.objects.count, track=True)))
     site.get()
     assert table_key("auth_group") in site.get()["Surrogate-Key"].split()
