@@ -33,8 +33,10 @@ def test_a_head_request_does_not_do_what_a_get_does(site):
 @pytest.mark.parametrize("first", ["script", "browser"])
 def test_a_get_may_have_a_content_type(site, first):
     site.page(lambda request: "json" if request.content_type == "application/json" else "html")
+    # Not through `headers`, which Django 5.2.0's AsyncClient sends with an underscore.
+    header = {"content-type" if site.is_async else "CONTENT_TYPE": "application/json"}
     asks = {
-        "script": lambda: site.get(content_type="application/json").text,
+        "script": lambda: site.visitor().request("get", **header).text,
         "browser": lambda: site.get().text,
     }
     asks[first]()
