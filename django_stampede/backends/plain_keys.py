@@ -97,11 +97,13 @@ def note_add(runtime: Runtime, name: object, key: str, *, was_absent: bool) -> N
     if current_capture() is None or is_session(name):
         return
     added = CacheKey(runtime.alias, key)
-    if not any(capture.keys and added in capture.keys for capture in open_captures.get()):
+    if any(capture.keys and added in capture.keys for capture in open_captures.get()):
+        return
+    if was_absent:  # not as a read, which the new key would outdate at once
+        _note_effect(_NEW + _in_words(name))
+    else:
         # A view's rate limit has a key for each visitor, which its fragments do not show.
-        note_key_read(runtime, key, ABSENT if was_absent else PRESENT, is_output=True)
-        if was_absent:
-            _note_effect(_NEW + _in_words(name))
+        note_key_read(runtime, key, PRESENT, is_output=True)
 
 
 def note_count(name: object) -> None:

@@ -272,6 +272,14 @@ def test_a_page_follows_whether_its_add_would_succeed(site, cache):
         cache.delete("k")
 
 
+def test_a_value_that_starts_a_count_is_built_once(site, cache):
+    def count():
+        default.add("runs", 0)
+        return default.incr("runs")
+
+    assert [default.remember("k", 60, count, track=True) for _ in range(3)] == [1, 1, 1]
+
+
 def test_a_lock_that_is_added_and_deleted_costs_no_hits(site, cache):
     view = page(site, lambda: default.add("lock", 1) and default.delete("lock"))
     assert (shown(site), view.runs) == ("True", 1)
