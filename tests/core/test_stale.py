@@ -100,7 +100,9 @@ def test_failures_keep_the_old_value_until_total_with_spaced_retries(cache):
             assert cache.flexible("k", (1, 2.5), fail) == "old"
             time.sleep(0.005)
     assert 2.3 < time.monotonic() - stored < 5
-    assert len(attempts) <= 3  # at once, a second later, and the cold call
+    # The backoff ends with the value, so the last stale read may start one beside the cold call.
+    assert len(attempts) <= 4
+    assert sum(each < stored + 2.3 for each in attempts) <= 2  # at once, and a second later
     assert attempts[1] - attempts[0] > 0.9
 
 
