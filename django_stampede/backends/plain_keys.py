@@ -78,15 +78,20 @@ def note_write(runtime: Runtime, name: object, key: str, raw: bytes | None) -> N
     for capture in open_captures.get():
         if raw is None and capture.writes:  # what it had added was a lock
             capture.writes.pop(_NEW + _in_words(name), None)
+    if not _was_read(runtime, key):
+        return
+    if note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
+        note_count(name)
+    elif raw == _ONE and entry_read(runtime, key) is None:
+        # `set(key, get(key, 0) + 1)` starts as a fill does. The next render tells which.
+        _note_effect(_NEW + _in_words(name))
+
+
+def _was_read(runtime: Runtime, key: str) -> bool:
     for capture in open_captures.get():
-        was_read = capture.keys and CacheKey(runtime.alias, key) in capture.keys
-        if was_read:
-            if note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
-                note_count(name)
-            elif raw == _ONE and entry_read(runtime, key) is None:
-                # `set(key, get(key, 0) + 1)` starts as a fill does. The next render tells which.
-                _note_effect(_NEW + _in_words(name))
-            return
+        if capture.keys and CacheKey(runtime.alias, key) in capture.keys:
+            return True
+    return False
 
 
 def note_add(runtime: Runtime, name: object, key: str, *, was_absent: bool) -> None:
@@ -94,10 +99,7 @@ def note_add(runtime: Runtime, name: object, key: str, *, was_absent: bool) -> N
 
     Call it after `note_write`. With no read before it, an `add()` is not taken to fill the key.
     """
-    if current_capture() is None or is_session(name):
-        return
-    added = CacheKey(runtime.alias, key)
-    if any(capture.keys and added in capture.keys for capture in open_captures.get()):
+    if current_capture() is None or is_session(name) or _was_read(runtime, key):
         return
     if was_absent:  # not as a read, which the new key would outdate at once
         _note_effect(_NEW + _in_words(name))

@@ -7,7 +7,7 @@ whoever got hold of it earlier: a template's context, a closure or a thread-loca
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from types import GeneratorType
 from typing import Any
 
@@ -180,15 +180,13 @@ def _watched_attributes(base: Any) -> type:
     def get_attribute(target: object, name: str) -> object:
         if name == "__class__":
             return base
-        if name == "__reduce_ex__":
-            return partial(_reduce_as_plain, target)
         if name in _get(target, "__dict__"):
             reader = private.current_frame(1).f_globals.get("__name__", "")
             if not f"{reader}.".startswith(GO_BETWEENS):
                 _announce(target, "attribute", name)
         return base.__getattribute__(target, name)
 
-    return _subclass(base, {"__getattribute__": get_attribute})
+    return _subclass(base, {"__getattribute__": get_attribute, "__reduce_ex__": _reduce_as_plain})
 
 
 def watch_query(query: object, on_use: OnUse) -> Undo:

@@ -6,6 +6,7 @@ page is not stored if an outer layer reads one of those.
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
@@ -33,11 +34,10 @@ class Signs(NamedTuple):
 def signs_of(request: HttpRequest, response: HttpResponseBase, reads: Reads) -> Signs:
     written = reads.attributes_written() | reads.attributes_assigned()
     on_request = {name: vars(request)[name] for name in written if not reads.is_memo(name)}
-    usual = {*vars(HttpResponse()), *private.RESPONSE_ATTRIBUTES}
     on_response = {
         name: value
         for name, value in vars(response).items()
-        if name not in usual and not name.startswith(OWN_PREFIXES)
+        if name not in _usual_attributes() and not name.startswith(OWN_PREFIXES)
     }
 
     for_request = _storable(on_request)
@@ -50,6 +50,12 @@ def signs_of(request: HttpRequest, response: HttpResponseBase, reads: Reads) -> 
     lost = on_request.keys() - for_request.keys()
     lost_on_request = {name for name in lost if not _is_private_memo(name, reads)}
     return Signs(stored, written, lost_on_request, lost_on_response)
+
+
+@cache
+def _usual_attributes() -> frozenset[str]:
+    """Those that any response has, or that are stored by another rule."""
+    return frozenset({*vars(HttpResponse()), *private.RESPONSE_ATTRIBUTES})
 
 
 def _is_private_memo(name: str, reads: Reads) -> bool:

@@ -231,10 +231,14 @@ class Reads:
                     changed.append(name)
         return changed
 
+    def _sites_attributes(self) -> set[str]:
+        """Those on the request that are neither Django's nor ours, and that no rule covers."""
+        names = vars(self._request).keys() - STOCK_ATTRIBUTES - {*HEADER_MEMOS}
+        return {name for name in names if not (name.startswith(OWN_PREFIXES) or is_covered(name))}
+
     def attributes_assigned(self) -> set[str]:
         """The attributes that the build has set to anything, apart from private memos."""
-        names = vars(self._request).keys() - STOCK_ATTRIBUTES - {*HEADER_MEMOS}
-        own = {name for name in names if not (name.startswith(OWN_PREFIXES) or is_covered(name))}
+        own = self._sites_attributes()
         changed = {name for name in own if name[0] != "_" and self._was_assigned(name)}
         # Also one that had this value already, as the next visitor's may have another.
         return changed | (own & self._set_unread)
@@ -247,9 +251,7 @@ class Reads:
         """Those in which the build has left plain data or a row, for outer middleware to read."""
         attributes = vars(self._request)
         written = set()
-        for name in attributes.keys() - STOCK_ATTRIBUTES:
-            if is_covered(name) or name.startswith(OWN_PREFIXES) or name in HEADER_MEMOS:
-                continue
+        for name in self._sites_attributes():
             read = self._inputs.get(Input("attribute", name))
             # A list or a dict may have been changed in place.
             if self._was_assigned(name) or (read and read.value.kind == "data"):
