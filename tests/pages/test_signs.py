@@ -10,13 +10,9 @@ from django.shortcuts import redirect
 from django.template.response import TemplateResponse
 
 from tests.support.layers import add_layer, sets
-from tests.support.site import Site, is_hit, status, template
+from tests.support.site import is_hit, status, template
 
-
-@pytest.fixture
-def site(settings, cache, db, flavour):
-    settings.SESSION_ENGINE = "django.contrib.sessions.backends.signed_cookies"
-    return Site(settings, "middleware", flavour == "async")
+pytestmark = [pytest.mark.parametrize("through", ["middleware"]), pytest.mark.usefixtures("db")]
 
 
 def texts(site, visits=3):

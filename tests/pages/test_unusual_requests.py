@@ -6,13 +6,8 @@ from django.http import HttpResponse
 from django.views import View
 
 from django_stampede.testing import capture_refreshes
-from tests.support.site import Site
 
-
-@pytest.fixture
-def site(settings, cache, db, flavour):
-    settings.SESSION_ENGINE = "django.contrib.sessions.backends.signed_cookies"
-    return Site(settings, "middleware", flavour == "async")
+pytestmark = [pytest.mark.parametrize("through", ["middleware"]), pytest.mark.usefixtures("db")]
 
 
 def test_a_head_request_does_not_do_what_a_get_does(site):

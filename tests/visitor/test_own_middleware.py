@@ -13,13 +13,9 @@ from django.utils import translation
 from django.utils.functional import SimpleLazyObject
 
 from tests.support.layers import add_layer, sets
-from tests.support.site import Site, is_hit
+from tests.support.site import is_hit
 
-
-@pytest.fixture
-def site(settings, cache, db, flavour):
-    settings.SESSION_ENGINE = "django.contrib.sessions.backends.signed_cookies"
-    return Site(settings, "middleware", flavour == "async")
+pytestmark = [pytest.mark.parametrize("through", ["middleware"]), pytest.mark.usefixtures("db")]
 
 
 def without_auth_middleware(site):
