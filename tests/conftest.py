@@ -1,8 +1,8 @@
 import contextvars
 import copy
 import gc
+import hashlib
 import json
-import uuid
 from contextlib import ExitStack
 
 import pytest
@@ -77,9 +77,10 @@ def deployment(deploy):
 
 
 @pytest.fixture
-def configure(settings, deployment):
+def configure(request, settings, deployment):
     """`configure(LEASE=1, params={"VERSION": 2})` sets up the default cache, and returns it."""
-    prefix = uuid.uuid4().hex[:8]
+    # The prefix decides the Cluster slot of each key, so a test has the same one in every run.
+    prefix = hashlib.sha256(request.node.nodeid.encode()).hexdigest()[:8]
 
     def configure(base=None, options=None, params=None, **stampede):
         config = {

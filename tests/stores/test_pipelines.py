@@ -50,7 +50,8 @@ def test_a_dead_shard_does_not_hold_back_the_other(configure, expiries):
 @pytest.mark.slow
 def test_a_call_follows_its_slot(configure, expiries):
     with topologies.cluster() as servers:
-        cache = configure(servers.config)
+        # Redis gives away only an empty slot. Under this prefix, no key falls into that of "b".
+        cache = configure(servers.config, params={"KEY_PREFIX": "fixed"})
         cache.set_many(dict.fromkeys(KEYS[::2], 1), None)
         owner = topologies.node_id(servers.primaries[1])
         for node in (1, 0, 2):
