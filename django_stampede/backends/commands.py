@@ -24,6 +24,7 @@ from django_stampede.backends.plain_keys import (
     entry_read,
     note_add,
     note_count,
+    note_default,
     note_read,
     note_write,
 )
@@ -78,6 +79,7 @@ class Commands:
         finally:  # with IGNORE_EXCEPTIONS, the caller takes an error for a missing key
             note_read(self.handle.runtime, key, stored_as, entry)
         if entry is None:
+            note_default(self.handle.runtime, stored_as, default)
             return default
         return await self.handle.executor.compute(partial(self._value, entry))
 
@@ -372,6 +374,8 @@ class DelegatedCommands(Commands):
 
     async def get(self, key: object, default: object, version: Version) -> Any:
         await self._note_reads([key], version)
+        if default is not None:
+            note_default(self.handle.runtime, await self.handle.key(key, version), default)
         if await self._is_invalid(key, version):
             return default
         return await self._call("get", key, default=default, version=version)

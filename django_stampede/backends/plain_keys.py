@@ -6,6 +6,7 @@ key has an effect, as if it wrote to the database, and a hit would not have it.
 
 import re
 from contextlib import suppress
+from decimal import Decimal
 from functools import cache
 from importlib import import_module
 
@@ -26,6 +27,8 @@ from django_stampede.runtime.pickling import is_pickled_alike
 
 _DJANGOS_SESSIONS = "django.contrib.sessions."
 _ONE = b"1"  # as django-redis stores it
+_NUMBERS = int, float, Decimal
+_COLLECTIONS = list, tuple, dict, set
 _NEW = "the new "
 
 
@@ -50,6 +53,16 @@ def note_read(runtime: Runtime, name: object, key: str, found: Content | None) -
     if found is None or (isinstance(found, Entry) and found.invalid):
         found = ABSENT
     note_key_read(runtime, key, found)
+
+
+def note_default(runtime: Runtime, key: str, default: object) -> None:
+    """The caller of `get()` is given this if the key is missing. Call it after `note_read`."""
+    is_empty = type(default) in _COLLECTIONS and not default
+    capture = current_capture() if is_empty or type(default) in _NUMBERS else None
+    read = CacheKey(runtime.alias, key)
+    if capture and capture.is_tracked and capture.keys and read in capture.keys:
+        with suppress(Exception):  # the serializer may refuse it, and the caller not store it
+            capture.keys.defaults[read] = runtime.codec.plain(default)
 
 
 def entry_read(runtime: Runtime, key: str) -> Entry | None:
@@ -82,9 +95,15 @@ def note_write(runtime: Runtime, name: object, key: str, raw: bytes | None) -> N
         return
     if note_key_written(runtime, key, ABSENT if raw is None else Entry(raw)):
         note_count(name)
-    elif raw == _ONE and entry_read(runtime, key) is None:
-        # `set(key, get(key, 0) + 1)` starts as a fill does. The next render tells which.
+    elif raw and entry_read(runtime, key) is None and _may_start_a_count(runtime, key, raw):
         _note_effect(_NEW + _in_words(name))
+
+
+def _may_start_a_count(runtime: Runtime, key: str, raw: bytes) -> bool:
+    """`set(key, get(key, 100) - 1)` starts as a fill does. The next render tells which it is."""
+    capture = current_capture()
+    defaults = capture.keys.defaults if capture and capture.keys else {}
+    return raw == _ONE or raw != defaults.get(CacheKey(runtime.alias, key), raw)
 
 
 def _was_read(runtime: Runtime, key: str) -> bool:

@@ -18,7 +18,7 @@ def _digest(content: Content) -> bytes:
 class KeyUse:
     """The keys that were read. Threads and tasks may share it."""
 
-    __slots__ = ("_filled", "_kept_bytes", "_not_inherited", "_seen", "has_too_many")
+    __slots__ = ("_filled", "_kept_bytes", "_not_inherited", "_seen", "defaults", "has_too_many")
 
     def __init__(self) -> None:
         self._seen: dict[CacheKey, Content] = {}
@@ -26,6 +26,8 @@ class KeyUse:
         # Those that a fragment which begins later is not taken to show.
         self._not_inherited: set[CacheKey] = set()
         self._kept_bytes = 0
+        # What the caller took in place of a missing key, if a count can start from that.
+        self.defaults: dict[CacheKey, bytes] = {}
         self.has_too_many = False
 
     def __contains__(self, key: object) -> bool:

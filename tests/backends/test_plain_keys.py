@@ -1,6 +1,7 @@
 """A page ends when a cache key that it read is changed, with no TRACK setting."""
 
 import json
+from copy import copy
 from pathlib import Path
 
 import pytest
@@ -263,6 +264,22 @@ def test_a_rate_limit_that_starts_with_add_counts_each_visit(site, configure, op
     configure(options=options)
     page(site, lambda: 1 if default.add("limit", 1) else default.incr("limit"))
     assert [text(site) for _ in range(4)] == ["1", "2", "3", "4"]
+
+
+@pytest.mark.parametrize("options", [{}, {"CLIENT_CLASS": f"{__name__}.OwnClient"}])
+@pytest.mark.parametrize(("start", "step"), [(100, -1), (0.0, 0.5), ([], ["visit"])])
+def test_a_count_may_start_from_any_default(site, configure, options, start, step):
+    cache = configure(options=options)
+
+    def count():
+        total = default.get("n", copy(start))
+        total += step
+        default.set("n", total)
+
+    page(site, count)
+    for _ in range(3):
+        site.get()
+    assert cache.get("n") == start + step * 3
 
 
 def test_a_page_follows_whether_its_add_would_succeed(site, cache):
