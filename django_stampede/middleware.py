@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponseBase
 
 from django_stampede import hooks
 from django_stampede.checks import refuse_unsafe_stack
@@ -97,8 +97,10 @@ class FlexibleCacheMiddleware:
             if steps is None:
                 raise
             return await interrupt(steps, error)
-        reported = status_in(response)
         steps = vars(request).pop(_STEPS, None)
+        if not isinstance(response, HttpResponseBase):  # an outer layer may make one of it
+            return await resume(steps, response) if steps else response
+        reported = status_in(response)
         if steps is not None:
             response = await resume(steps, response)
             if reported and hasattr(request, DECORATED):  # by a decorator that could not be seen

@@ -26,7 +26,7 @@ from django_stampede.holes.outline import location_of
 from django_stampede.hooks import private
 from django_stampede.hooks.instances import plain_state
 from django_stampede.hooks.objects import unwatched
-from django_stampede.hooks.variables import current_values, thread_dicts
+from django_stampede.hooks.variables import ThreadDicts, current_values
 from django_stampede.visitor.inputs import is_covered
 
 _DEPTH = 4
@@ -134,19 +134,26 @@ def _is_property(kind: type, name: str) -> bool:
 class Variables:
     """The site's thread-locals and context variables at one point."""
 
-    def __init__(self, scope: object = None) -> None:
-        self._dicts = thread_dicts(scope)
-        self._before = current_values(self._dicts)
+    def __init__(self, dicts: ThreadDicts) -> None:
+        self._dicts = dicts
+        self._before = current_values(dicts)
 
     def changed(self, *, with_objects: bool = False) -> list[str]:
-        """By default, a package's object other than a row is taken for a cache or a connection."""
+        """Those that were set since. By default, without those that are taken for a cache."""
         names = []
         for name, value in current_values(self._dicts).items():
-            counts = with_objects or issubclass(type(value), Model) or not has_identity(value)
             is_changed = self._before.get(name) is not value and not is_covered(name)
-            if is_changed and (counts or not _is_a_packages(name)):
+            if is_changed and (with_objects or not self._is_a_cache(name, value)):
                 names.append(name)
         return names
+
+    def _is_a_cache(self, name: str, value: object) -> bool:
+        """A package makes a cache or a connection once for each thread, and then leaves it."""
+        if issubclass(type(value), Model) or not has_identity(value):
+            return False
+        owner = name.rpartition(".")[0]
+        is_per_thread = any(local == owner for local, _ in self._dicts)
+        return is_per_thread and self._before.get(name) is None and _is_a_packages(name)
 
     def contents(self) -> dict[str, tuple[object, object]]:
         """Each one's present value, and what is in that."""
@@ -156,6 +163,17 @@ class Variables:
             for name, value in values
             if not is_covered(name)
         }
+
+
+def differing(
+    before: Mapping[str, tuple[object, object]], now: Mapping[str, tuple[object, object]]
+) -> set[str]:
+    """The variables that were set, removed or changed in place between two of `contents()`."""
+    names = before.keys() ^ now.keys()
+    for name in before.keys() & now.keys():
+        if before[name][0] is not now[name][0] or before[name][1] != now[name][1]:
+            names.add(name)
+    return names
 
 
 @lru_cache(maxsize=256)

@@ -23,6 +23,7 @@ from django_stampede.holes.rows import HoleRows
 from django_stampede.holes.scope import Layer, Scope, Surroundings, context_for, render_with
 from django_stampede.holes.stored import CannotFill, LearnedHole, LearnedPage
 from django_stampede.hooks import instances, private
+from django_stampede.hooks.variables import thread_dicts
 
 ABSENT: Any = object()
 _CHANGE = "to change what the rest of the page sees"
@@ -80,7 +81,7 @@ class LearnedFilling:
             for name, value in page.request_values.items()
         }
         locale = _active_locale()
-        variables = changes.Variables()
+        variables = changes.Variables(thread_dicts())
         attributes.update(restored)
         undo = page.request_memos and instances.note_missing(self._scope.request, self._missing)
         try:

@@ -19,6 +19,7 @@ from django_stampede.holes.stored import CannotFill, StoredArgument
 from django_stampede.hooks import private
 from django_stampede.hooks.objects import unwatched
 from django_stampede.visitor.inputs import is_covered
+from django_stampede.visitor.watch import watch_of
 
 # Each request has these, so a hit cannot be given the view's.
 _DJANGOS_OWN = ("GET", "COOKIES", "META", "path", "path_info", "resolver_match", "user", "session")
@@ -64,7 +65,7 @@ class ViewSetup:
             request.GET  # noqa: B018
         self._before_view = self._before_nodes = _Attributes(request)
         self._dicts_before = _djangos_dicts(request)
-        self._variables = changes.Variables(vars(request).get("scope"))
+        self._variables = changes.Variables(watch_of(request).state.dicts)
         self._in_template: dict[str, tuple[object, object]] = {}
         self._zone = timezone.get_current_timezone()
         self._language: str | None = None  # that the template is rendered in
@@ -116,10 +117,9 @@ class ViewSetup:
 
     def check_scopes(self) -> None:
         """Call it after the view. A library's cache stays, and a scope has been closed by now."""
-        now = self._variables.contents()
-        for name, (value, contents) in self._in_template.items():
-            if name not in now or now[name][0] is not value or now[name][1] != contents:
-                raise SetsVariable(f"it sets the thread-local or context variable {name}")
+        closed = changes.differing(self._in_template, self._variables.contents())
+        for name in sorted(closed.intersection(self._in_template)):
+            raise SetsVariable(f"it sets the thread-local or context variable {name}")
 
     def check_language(self) -> None:
         """Call it after the view. A hit runs the processors in the language that is active then."""

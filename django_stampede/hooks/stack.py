@@ -1,6 +1,7 @@
 """Reading the call stack, which alone tells who is reading a request and where output is going."""
 
 from collections.abc import Container, Iterator
+from dis import opmap
 from types import CodeType, FrameType
 
 from django.template import Node
@@ -22,6 +23,15 @@ _NAMES_NOT_FOR_THE_PAGE = frozenset(name for _, name in _NOT_FOR_THE_PAGE)
 _MEMOIZING = frozenset({"_setup", "inner", "__get__"})
 _WATCH = "django_stampede.hooks.request"
 GO_BETWEENS = ("django.", "django_stampede.", "collections.", "copy.", "functools.", "asgiref.")
+# These read the request for whoever called them.
+_READ_FOR_OTHERS = (
+    "django_stampede.hooks.", "django_stampede.pages.proxying.",
+    "django_stampede.pages.sign_readers.", "django_stampede.visitor.reads.",
+    "django_stampede.visitor.watch.", "django.http.", "django.utils.", "django.core.handlers.wsgi.",
+    "django.core.handlers.asgi.", "django.contrib.sessions.backends.",
+    "django.contrib.messages.storage.", "collections.", "functools.",
+)  # fmt: skip
+_WRITING_OPCODES = opmap["STORE_ATTR"], opmap["DELETE_ATTR"]
 
 
 def frames() -> Iterator[tuple[str, FrameType]]:
@@ -68,6 +78,22 @@ def calling_line() -> str | None:
         if line:
             return line
     return "an unknown line"
+
+
+def reading_line() -> str | None:
+    """As `calling_line`, but None where that line sets or deletes an attribute.
+
+    A thread-local's watch cannot tell those from a read.
+    """
+    frame = next((f for module, f in frames() if not f"{module}.".startswith(GO_BETWEENS)), None)
+    if frame and frame.f_code.co_code[frame.f_lasti] in _WRITING_OPCODES:
+        return None
+    return calling_line()
+
+
+def reading_module() -> str:
+    """The one that is reading a watched request, be it one of Django's."""
+    return next((name for name, _ in frames() if not f"{name}.".startswith(_READ_FOR_OTHERS)), "?")
 
 
 def module_reading_request() -> str:

@@ -58,6 +58,7 @@ from django_stampede.visitor.variants import note_variant_hit
 MAX_KEYS_TRIED = 5
 # A first render may only have made thumbnails, so those who waited for it wait for one more.
 _WROTE_ONCE = HitForMiss("write", provisional=True)
+_AS_A_HEAD = bypass("method", counts_against_cap=True)
 
 
 async def outcome_of(visit: Visit) -> Outcome:
@@ -77,7 +78,7 @@ async def _look_up(visit: Visit, variant: VariantKey) -> Outcome | VariantKey:
     found = await lookup(visit.handle, variant.key, visit.request.path, options)
     record = None if isinstance(found, Missing) else from_stored(found.value)
     if _must_stay_a_head(visit) and not isinstance(record, Page):
-        return bypass("method", counts_against_cap=True)
+        return _AS_A_HEAD
     if not isinstance(record, Page) and unstored.is_probe(visit):
         return await render_as_probe(visit)
     if isinstance(found, Missing) and found.entry:
@@ -231,6 +232,8 @@ async def _miss(
     loader = _loader_for(visit, variant, old, is_new=entry is None or _is_refusal(old))
     if loader is None:
         return _no_page(visit, "credentials")
+    if isinstance(loader, RenderLoader) and _must_stay_a_head(visit):
+        return _AS_A_HEAD
 
     # Among all who miss together, one renders, judges and stores. The rest wait for that.
     try:
@@ -368,6 +371,8 @@ async def _refresh(visit: Visit, variant: VariantKey, stale: Hit, old: Record) -
             replay = ReplayLoader(visit, variant, old, is_awaited=options.inline)
             await refresh(visit.handle, replay, entries)
             return None
+    if _must_stay_a_head(visit):
+        return None
     # A trial stores a marker, which must replace neither a page nor a marker that holds for all.
     is_doubtful = is_trial(visit, variant) or visit.has_ignored_params
     if not (isinstance(old, HitForMissOutside) if is_doubtful else visit.may_store):

@@ -17,23 +17,19 @@ from django_stampede.core.entry import Entry
 from django_stampede.core.handle import Handle
 from django_stampede.core.lookup import Missing, lookup
 from django_stampede.core.options import Options
-from django_stampede.hooks import objects
-from django_stampede.hooks.stack import calling_line
 from django_stampede.pages import outer, rules, unstored
 from django_stampede.pages.admission import Objection
 from django_stampede.pages.outer import Additions, HandedOver
 from django_stampede.pages.render import PageRender
 from django_stampede.pages.rules import Judgement
+from django_stampede.pages.sign_readers import SignReaders
 from django_stampede.pages.stored import HitForMiss, Page, Record, from_stored, to_stored
 from django_stampede.pages.variants import VariantKey
 from django_stampede.pages.visit import Visit
 from django_stampede.runtime.executors import Executor
 from django_stampede.runtime.primitives import Event, clock
 from django_stampede.visitor.audience import ATTRIBUTE
-from django_stampede.visitor.inputs import Input
-from django_stampede.visitor.reads import Reads
 from django_stampede.visitor.transit import has_left, transit_of
-from django_stampede.visitor.watch import watch_of
 
 logger = logging.getLogger("django_stampede")
 # Another process's page that has been pending for this long is taken for abandoned.
@@ -70,8 +66,7 @@ class PendingResponse:
         self._entry: Entry | None = None
         self._stored: Record | None = None  # what that entry was made of
         self._handed_over: HandedOver | None = None
-        self._outer_reads: Reads | None = None
-        self._read_of_response: set[str] = set()
+        self._sign_readers: SignReaders | None = None
         self._watching = ExitStack()
         self._judgements: dict[Additions, Judgement] = {}
 
@@ -129,25 +124,8 @@ class PendingResponse:
             return
         self._handed_over = HandedOver(response, self.render.evidence.inputs)
         signs = self.render.signs
-        if signs.lost_on_response:
-            self._watching.callback(objects.watch_attributes(response, self._note_read_of_response))
-        if signs.written:
-            listening = watch_of(self._visit.request).listening()
-            self._outer_reads = self._watching.enter_context(listening)
-
-    def _note_read_of_response(self, kind: str, name: str) -> None:
-        if name in self.render.signs.lost_on_response and calling_line():
-            self._read_of_response.add(name)
-
-    def _read_of_request(self, names: set[str]) -> set[str]:
-        read = self._outer_reads.inputs if self._outer_reads else {}
-        return {name for name in names if Input("attribute", name) in read}
-
-    def _lost_signs_read(self) -> tuple[str, ...]:
-        of_request = self._read_of_request(self.render.signs.lost_on_request)
-        names = [f"request.{name}" for name in of_request]
-        names += [f"response.{name}" for name in self._read_of_response]
-        return tuple(sorted(names))
+        if signs.written or signs.lost:
+            self._sign_readers = SignReaders(self._visit.request, response, signs, self._watching)
 
     async def _leave(self, executor: Executor, response: HttpResponseBase | None) -> None:
         try:
@@ -166,9 +144,10 @@ class PendingResponse:
             self._left.set()
 
     def _judge_as_it_left(self, response: HttpResponseBase | None) -> Judgement:
-        lost_signs = self._lost_signs_read()
+        readers = self._sign_readers
+        lost_signs = readers.lost_signs_needed() if readers else ()
         if self._handed_over and response and response.status_code in _STATUSES_OF_THE_PAGE:
-            was_told = bool(self._read_of_request(self.render.signs.written))
+            was_told = bool(readers and readers.were_told)
             added = self._handed_over.additions(response, was_told=was_told)
         elif lost_signs:  # a gate may have put something else in the page's place
             added = Additions()

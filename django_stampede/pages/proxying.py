@@ -21,7 +21,7 @@ from django_stampede.core.lookup import Fresh, lookup
 from django_stampede.hooks import events, private
 from django_stampede.hooks.objects import unwatched
 from django_stampede.hooks.request import header_name
-from django_stampede.hooks.stack import frames
+from django_stampede.hooks.stack import reading_module
 from django_stampede.pages.browsers import selecting_headers
 from django_stampede.pages.headers import cookies_set, names_in
 from django_stampede.pages.outcome import Outcome
@@ -42,15 +42,10 @@ logger = logging.getLogger("django_stampede")
 MAX_KEYS = 300
 # On a request: all that has been read of it since it entered Django.
 _READS = "_stampede_all_reads"
+# On a request: how many cached pages it has been given.
+_PAGE_COUNT = "_stampede_page_count"
 _NOT_FOR_PROXIES = frozenset({"private", "no-store", "no-cache"})
 _COOKIE_KINDS = frozenset({"cookie", "user", "session", "session-key", "messages"})
-# These read the request for whoever called them.
-_GO_BETWEENS = (
-    f"{__name__}.", "django_stampede.hooks.", "django_stampede.visitor.reads.",
-    "django_stampede.visitor.watch.", "django.http.", "django.utils.", "django.core.handlers.wsgi.",
-    "django.core.handlers.asgi.", "django.contrib.sessions.backends.",
-    "django.contrib.messages.storage.", "collections.", "functools.",
-)  # fmt: skip
 # What these read of a GET request neither turns it away nor shows in its page.
 _NO_GATES = (
     "django_stampede.", "django.core.handlers.base.", "django.middleware.csrf.",
@@ -79,7 +74,7 @@ def _watch_whole_request(request: HttpRequest) -> None:
 
 def _reader() -> str | None:
     """The module that is reading the request. None if a proxy's hit can do without that read."""
-    module = next((name for name, _ in frames() if not f"{name}.".startswith(_GO_BETWEENS)), "?")
+    module = reading_module()
     if module == "django.middleware.common" and not settings.DISALLOWED_USER_AGENTS:
         return None
     return None if f"{module}.".startswith(_NO_GATES) else module
@@ -91,6 +86,7 @@ events.request_started.append(_watch_whole_request)
 def offer_on_leaving(visit: Visit, outcome: Outcome) -> None:
     transit = transit_of(visit.request)
     reads: Reads | None = vars(visit.request).pop(_READS, None)
+    vars(visit.request)[_PAGE_COUNT] = vars(visit.request).get(_PAGE_COUNT, 0) + 1
     # A member may have passed a gate that a guest would not, and no Vary tells the two apart.
     if transit and reads and not visit.visitor.has_credentials:
         transit.on_leave.append(partial(_offer, visit, outcome, transit, reads))
@@ -108,8 +104,8 @@ async def _offer(
     page = outcome.page
     if not (page and outcome.entry and response and _is_plain(page, response)):
         return
-    # A gate may have gone by a cached value, whose end sends no purge for this page.
-    if transit.capture.has_read_cache:
+    # The response may also rest on a cached value or a second page, whose end sends no purge.
+    if transit.capture.has_read_cache or vars(visit.request)[_PAGE_COUNT] > 1:
         return
     vary = _vary_for(visit, page, reads.inputs)
     if vary is None:

@@ -15,6 +15,7 @@ from django_stampede import hooks
 from django_stampede.conf.lifetimes import Lifetime
 from django_stampede.conf.pages import MAX_BODY, session_cookie, site_settings
 from django_stampede.core.capture import Capture
+from django_stampede.holes import changes
 from django_stampede.holes.collector import HoleCollector
 from django_stampede.holes.facts import FactStore
 from django_stampede.holes.filling import Filling
@@ -46,10 +47,12 @@ from django_stampede.visitor.inputs import (
 )
 from django_stampede.visitor.reads import WHOLE_QUERY
 from django_stampede.visitor.reasons import Evidence
+from django_stampede.visitor.state import is_left_by_views
 from django_stampede.visitor.transit import entered_unseen
 from django_stampede.visitor.watch import watch_of
 
 _UNKNOWN_READ = Read("the view")
+_NO_FAILURES = Http404, PermissionDenied
 
 
 class PageRender(NamedTuple):
@@ -118,7 +121,7 @@ async def render_page(visit: Visit, capture: Capture, learning: Learning = "off"
     body: bytes = b"" if response.streaming else response.content  # type: ignore[attr-defined]
     headers = [list(header) for header in response.items()]
     stored_holes = holes.dumps() if holes else ""
-    signs = signs_of(request, response, reads)
+    signs = signs_of(request, response, reads, before.variables_changed_since())
     text = f"{headers}{signs.stored}{stored_holes}"
     text += body.decode("latin-1") if len(body) <= MAX_BODY else ""
     shown = secrets.cookies_shown(text, before.request)
@@ -189,6 +192,14 @@ class _Before:
         # With the decorator on a method, setup() or dispatch() may have kept what they read.
         self._may_know_user = inside_view and (is_user_loaded or was_session_used)
         self._inside_view = inside_view
+        self._variables = changes.Variables(watch_of(request).state.dicts)
+        self._in_variables = self._variables.contents()
+
+    def variables_changed_since(self) -> set[str]:
+        now = self._variables.contents()
+        # To set a flag that the thread has kept from an earlier view shows no change.
+        flags = (name for name, (value, _) in now.items() if not changes.has_identity(value))
+        return changes.differing(self._in_variables, now).union(filter(is_left_by_views, flags))
 
     def _was_replaced(self, name: str) -> bool:
         return vars(self._current).get(name) is not self._attributes.get(name)
@@ -259,7 +270,9 @@ def _may_show_ignored_params(request: HttpRequest, inputs: Inputs, text: str) ->
 def _response_to_judge(result: object) -> HttpResponseBase:
     if isinstance(result, HttpResponseBase):
         return result
-    return HttpResponse(status=404 if isinstance(result, Http404 | PermissionDenied) else 500)
+    # A view that returns something else has not failed: an outer layer may make a response of it.
+    is_failure = isinstance(result, Exception) and not isinstance(result, _NO_FAILURES)
+    return HttpResponse(status=500 if is_failure else 404)
 
 
 def _only_headers_and_attributes(inputs: Inputs) -> Inputs:

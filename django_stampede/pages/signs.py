@@ -1,8 +1,9 @@
 """Signs: what a render leaves on its request or its response, for outer middleware to read.
 
 A view may set `request.is_premium` for a paywall. A hit skips the view, so a sign that is a flag, a
-number or a short text is stored with the page, and set again. Any other is lost on a hit, and a
-page is not stored if an outer layer reads one of those.
+number or a short text is stored with the page, and set again. Any other is lost on a hit. So is an
+attribute's removal, and whatever is left in a thread-local or a context variable. A page is not
+stored if an outer layer needs a lost sign: see `sign_readers.py`.
 """
 
 from collections.abc import Mapping
@@ -26,13 +27,17 @@ class Signs(NamedTuple):
     """One render's."""
 
     stored: Mapping[str, object]  # as a page's attributes
-    written: set[str]  # all those on the request
-    lost_on_request: set[str]
-    lost_on_response: set[str]
+    written: set[str]  # all the request's attributes that it changed, and the variables
+    variables: set[str]
+    lost: set[str]  # each is `request.NAME`, `response.NAME` or a variable's name
 
 
-def signs_of(request: HttpRequest, response: HttpResponseBase, reads: Reads) -> Signs:
+def signs_of(
+    request: HttpRequest, response: HttpResponseBase, reads: Reads, variables: set[str]
+) -> Signs:
+    """`variables` are the thread-locals and context variables that the render has changed."""
     written = reads.attributes_written() | reads.attributes_assigned()
+    removed = reads.attributes_removed()
     on_request = {name: vars(request)[name] for name in written if not reads.is_memo(name)}
     on_response = {
         name: value
@@ -44,12 +49,13 @@ def signs_of(request: HttpRequest, response: HttpResponseBase, reads: Reads) -> 
     # With only some of these, a hit would pass for a kind of response that it is not.
     own = on_response.keys() - private.RENDERING_ATTRIBUTES
     stored = _storable({name: on_response[name] for name in own})
-    lost_on_response = on_response.keys() - stored.keys()
+    lost = {f"response.{name}" for name in on_response.keys() - stored.keys()}
     if for_request:
         stored[_OF_THE_REQUEST] = for_request
-    lost = on_request.keys() - for_request.keys()
-    lost_on_request = {name for name in lost if not _is_private_memo(name, reads)}
-    return Signs(stored, written, lost_on_request, lost_on_response)
+    unstored = on_request.keys() - for_request.keys()
+    lost |= {f"request.{name}" for name in unstored if not _is_private_memo(name, reads)}
+    lost |= {f"request.{name}" for name in removed}
+    return Signs(stored, written | removed | variables, variables, lost | variables)
 
 
 @cache

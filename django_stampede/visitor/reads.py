@@ -1,6 +1,6 @@
 """The part of a capture that is about the visitor: what one build read of its request."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from functools import partial
 
@@ -66,6 +66,12 @@ def _is_read_by_django() -> bool:
     """To make a token or to choose the language. Anybody else may print it, or act on it."""
     module = module_reading_request()
     return not module or module.startswith(_DJANGOS_READERS)
+
+
+def _of_the_site(attributes: Set[str]) -> set[str]:
+    """Those of a request's that are neither Django's nor ours, and that no rule covers."""
+    names = attributes - STOCK_ATTRIBUTES - {*HEADER_MEMOS}
+    return {name for name in names if not (name.startswith(OWN_PREFIXES) or is_covered(name))}
 
 
 class Reads:
@@ -231,14 +237,12 @@ class Reads:
                     changed.append(name)
         return changed
 
-    def _sites_attributes(self) -> set[str]:
-        """Those on the request that are neither Django's nor ours, and that no rule covers."""
-        names = vars(self._request).keys() - STOCK_ATTRIBUTES - {*HEADER_MEMOS}
-        return {name for name in names if not (name.startswith(OWN_PREFIXES) or is_covered(name))}
+    def attributes_removed(self) -> set[str]:
+        return _of_the_site(self._before.keys() - vars(self._request).keys())
 
     def attributes_assigned(self) -> set[str]:
         """The attributes that the build has set to anything, apart from private memos."""
-        own = self._sites_attributes()
+        own = _of_the_site(vars(self._request).keys())
         changed = {name for name in own if name[0] != "_" and self._was_assigned(name)}
         # Also one that had this value already, as the next visitor's may have another.
         return changed | (own & self._set_unread)
@@ -251,7 +255,7 @@ class Reads:
         """Those in which the build has left plain data or a row, for outer middleware to read."""
         attributes = vars(self._request)
         written = set()
-        for name in self._sites_attributes():
+        for name in _of_the_site(vars(self._request).keys()):
             read = self._inputs.get(Input("attribute", name))
             # A list or a dict may have been changed in place.
             if self._was_assigned(name) or (read and read.value.kind == "data"):

@@ -407,8 +407,8 @@ REASONS: dict[str, Reason] = {
     ),
     "outer-sign": Reason(
         "attribute", "stops", lambda e: e.outer_signs,
-        "An outer layer reads {name}, which the render has set and a hit would lack.",
-        "Give it a flag, a number or a short text to read, which is stored with the page.",
+        "An outer layer reads {name}, which the render has changed and a hit would not.",
+        "Leave it a flag, a number or a short text on the request, which is stored with the page.",
         is_logged=True,
     ),
     "request-attribute": Reason(

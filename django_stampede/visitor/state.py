@@ -20,6 +20,7 @@ from django.http import HttpRequest
 from django_stampede.hooks import events
 from django_stampede.hooks.variable_reads import watch_variables
 from django_stampede.hooks.variables import (
+    ThreadDicts,
     add_new_thread_dicts,
     attributes_of,
     context_names,
@@ -51,6 +52,10 @@ def learn_of(names: Iterable[str]) -> None:
     """Watch these from now on, also in requests that lack them."""
     if len(_names.watched_by_others) < _MOST_NAMES:
         _names.watched_by_others = _names.watched_by_others.union(names)
+
+
+def is_left_by_views(name: str) -> bool:
+    return name in _names.left_by_views
 
 
 def _note_start_up(chain: object) -> None:
@@ -98,6 +103,11 @@ class RequestState:
                 self._of_libraries[name] = value, _contents(value)
         self._at_view: Collection[str] | None = None
         self._for_fragments: Collection[str] | None = None
+
+    @property
+    def dicts(self) -> ThreadDicts:
+        """The thread-locals of each thread that runs this request's code."""
+        return self._dicts
 
     def now(self) -> Mapping[str, object]:
         """The variables that count, with their values."""

@@ -61,14 +61,23 @@ class RequestWatch:
 
     @contextmanager
     def listening(
-        self, locate: Locate = calling_line, *, varies_on_url: bool = False
+        self,
+        locate: Locate = calling_line,
+        *,
+        varies_on_url: bool = False,
+        variables: Collection[str] = (),
     ) -> Iterator[Reads]:
-        """For code that is no build, such as a `vary_on` function."""
-        with self._listening(None, locate=locate, varies_on_url=varies_on_url) as reads:
+        """For code that is no build, such as a `vary_on` function.
+
+        `variables` are watched even if they would not count as inputs.
+        """
+        with self._listening(None, variables, locate=locate, varies_on_url=varies_on_url) as reads:
             yield reads
 
     @contextmanager
-    def _listening(self, capture: Capture | None, **options: Any) -> Iterator[Reads]:
+    def _listening(
+        self, capture: Capture | None, also: Collection[str] = (), **options: Any
+    ) -> Iterator[Reads]:
         state = self.state
         # Race: a worker refreshes a value, while the request's thread has gone on to another
         # request. That thread's variables are not the worker's to read or to rearrange.
@@ -83,7 +92,7 @@ class RequestWatch:
         try:
             with ExitStack() as undo:
                 is_replay = REPLAY in vars(self.request)
-                reads.watched_variables, assumed = state.watch(variables, undo, is_replay)
+                reads.watched_variables, assumed = state.watch([*variables, *also], undo, is_replay)
                 for name in assumed:
                     reads.note("attribute", name)
                 yield reads

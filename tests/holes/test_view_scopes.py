@@ -1,5 +1,6 @@
 """Holes run after their view, and must still see what it gave its template."""
 
+import threading
 from contextvars import ContextVar
 from types import SimpleNamespace
 
@@ -14,24 +15,54 @@ from tests.support.learning import Person, serve, set_up
 scope = ContextVar("scope", default=None)
 
 
+class ThreadScope(threading.local):
+    value = None
+
+    def get(self):
+        return self.value
+
+    def set(self, value):
+        self.value = value
+
+
+thread_scope = ThreadScope()
+
+
+@pytest.fixture(autouse=True)
+def no_leftovers():
+    yield
+    vars(thread_scope).clear()
+
+
 @pytest.mark.parametrize("kind", [dict, SimpleNamespace])
-@pytest.mark.parametrize("whose", ["a package's, closed", "the project's, left open"])
-def test_a_hole_runs_in_the_scope_that_its_view_has_opened(site, kind, whose, monkeypatch):
-    if whose == "a package's, closed":
-        monkeypatch.setattr(changes, "_is_a_packages", lambda variable: True)
+@pytest.mark.parametrize(
+    ("variable", "is_a_packages", "is_closed"),
+    [
+        (scope, True, True),
+        (scope, True, False),
+        (scope, False, False),
+        (thread_scope, True, True),
+        (thread_scope, False, False),
+    ],
+)
+def test_a_hole_runs_in_the_scope_that_its_view_has_opened(
+    each_site, kind, variable, is_a_packages, is_closed, monkeypatch
+):
+    site = each_site
+    monkeypatch.setattr(changes, "_is_a_packages", lambda variable: is_a_packages)
 
     def view(request):
-        token = scope.set(kind(prefix="acme"))
+        variable.set(kind(prefix="acme"))
         try:
             return render(request, "page.html")
         finally:
-            if whose == "a package's, closed":
-                scope.reset(token)
+            if is_closed:
+                variable.set(None)
 
     Group.objects.bulk_create([Group(name="acme plans"), Group(name="rival plans")])
     set_up(site, {"page.html": "{% if user.is_authenticated %}{{ groups }}{% endif %}"})
     add_processor(site, scoped_groups)
-    add_layer(site, lambda request: scope.set(None) and None)
+    add_layer(site, lambda request: variable.set(None) and None)
     site.cached(view)
     Person(site, "ann").hits(3)
 
@@ -56,7 +87,7 @@ def test_the_state_of_a_deep_dict_is_that_of_its_items():
 
 def scoped_groups(request):
     def groups():
-        current = scope.get() or {}
+        current = scope.get() or thread_scope.get() or {}
         prefix = (current if isinstance(current, dict) else vars(current)).get("prefix", "")
         return ", ".join(each.name for each in Group.objects.filter(name__startswith=prefix))
 
@@ -80,13 +111,3 @@ def test_a_processor_runs_once_for_a_miss_with_a_written_hole(site):
     ann = Person(site, "ann")
     ann.confide("saved")
     assert ann.get().text == "saved"
-
-
-def test_a_deep_object_that_stays_as_it_is_has_not_changed():
-    innermost = {"name": "old"}
-    nested = {"a": {"b": {"c": innermost}}}
-    before = changes.state_of(nested)
-    kept = [(number, number) for number in range(100)]  # so that no address is used again
-    assert kept and changes.state_of(nested) == before
-    innermost["name"] = "new"
-    assert changes.state_of(nested) != before

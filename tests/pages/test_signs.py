@@ -9,7 +9,7 @@ from django.http import HttpResponse, JsonResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
 
-from tests.support.layers import add_layer, sets
+from tests.support.layers import add_layer, sets, warnings_in
 from tests.support.site import is_hit, status, template
 
 pytestmark = [pytest.mark.parametrize("through", ["middleware"]), pytest.mark.usefixtures("db")]
@@ -183,3 +183,66 @@ def test_what_logging_left_on_one_visitors_request_is_not_on_the_next_ones(site)
     site.cached(view)
     addresses = ["192.0.2.1", "192.0.2.2", "192.0.2.3"]
     assert [site.get(x_real_ip=each)["X-Seen-As"] for each in addresses] == addresses
+
+
+def test_an_attribute_that_the_view_removes_is_missing_on_each_visit(site):
+    def view(request):
+        del request.banner
+        return HttpResponse("checkout")
+
+    def advertise(request, response):
+        response.write(getattr(request, "banner", ""))
+
+    add_layer(site, sets("banner", lambda request: " ad"), advertise)
+    site.cached(view)
+    assert texts(site) == ["checkout"] * 3
+
+
+def edit_bar(get_response):
+    def middleware(request):
+        response = get_response(request)
+        if "editing" in request.COOKIES and hasattr(response, "context_data"):
+            response.write(f" edit {response.context_data['name']}")
+        return response
+
+    return middleware
+
+
+def error_log(get_response):
+    def middleware(request):
+        response = get_response(request)
+        if response.status_code >= 400:
+            response["X-Template"] = response.template_name
+        return response
+
+    return middleware
+
+
+def greeting(get_response):
+    def middleware(request):
+        response = get_response(request)
+        response["X-Greeted"] = request.COOKIES.get("nick", "")
+        return response
+
+    return middleware
+
+
+def test_an_object_that_a_layer_reads_only_for_some_visitors_is_there_for_them(site, caplog):
+    site.outer(edit_bar)
+    site.cached(lambda request: TemplateResponse(request, template("text"), {"name": "home"}))
+    assert texts(site) == ["text"] * 3
+    assert site.visitor(editing="1").get().text == "text edit home"
+    assert "response.context_data" in warnings_in(caplog)[0]
+
+
+@pytest.mark.parametrize(
+    ("layer", "view"),
+    [
+        (error_log, lambda request: TemplateResponse(request, template("text"))),
+        (greeting, lambda request: HttpResponse()),
+    ],
+)
+def test_it_costs_no_hits_to_name_a_sign_or_to_ask_who_the_visitor_is(site, layer, view):
+    site.outer(layer)
+    site.cached(view)
+    assert [is_hit(site.visitor(nick="ann").get()) for _ in range(2)] == [False, True]

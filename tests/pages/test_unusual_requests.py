@@ -2,10 +2,11 @@
 
 import pytest
 from django.contrib.auth.models import Group
-from django.http import HttpResponse
+from django.http import HttpResponse, JsonResponse
 from django.views import View
 
 from django_stampede.testing import capture_refreshes
+from tests.support.site import is_hit
 
 pytestmark = [pytest.mark.parametrize("through", ["middleware"]), pytest.mark.usefixtures("db")]
 
@@ -53,3 +54,53 @@ def test_a_view_that_never_asks_for_the_host_takes_any(site):
     site.settings.ALLOWED_HOSTS = ["shop.example"]
     site.page()
     assert site.get().status_code == 200
+
+
+@pytest.mark.parametrize(
+    "result", [None, "text", {"a": 1}, object()], ids=lambda r: type(r).__name__
+)
+def test_a_view_that_returns_no_response_holds_up_nobody(site, configure, result):
+    configure(WAIT=0.2)
+    results = [result]
+    site.cached(lambda request: results.pop() if results else HttpResponse("mended"))
+    assert site.get().status_code == 500
+    assert [site.get().text for _ in range(2)] == ["mended"] * 2
+    assert is_hit(site.get())
+
+
+def as_json(get_response):
+    return lambda request: JsonResponse(get_response(request))
+
+
+def test_a_view_may_return_data_of_which_middleware_makes_a_response(site):
+    site.outer(as_json)
+    site.cached(lambda request: {"a": 1})
+    assert [site.get().json() for _ in range(8)] == [{"a": 1}] * 8
+
+
+def test_a_head_stays_one_where_the_stored_page_is_of_no_use(site, stopped_clock):
+    methods = []
+
+    def view(request):
+        methods.append(request.method)
+        return HttpResponse(headers={"Cache-Control": "must-revalidate"})
+
+    site.cached(view)
+    site.get()
+    stopped_clock.tick(90)
+    site.visitor().request("head")
+    assert methods == ["GET", "HEAD"]
+
+
+def test_a_head_is_not_made_to_refresh_a_page_inline(site, stopped_clock):
+    methods = []
+
+    def view(request):
+        methods.append(request.method)
+        return HttpResponse(headers={"Vary": "Cookie"})  # so that no replay can refresh it
+
+    site.cached(view)
+    site.get()
+    stopped_clock.tick(90)
+    assert is_hit(site.visitor().request("head"))
+    assert methods == ["GET"]

@@ -6,7 +6,7 @@ from django.core.cache import cache as default_cache
 from django.http import HttpResponse, HttpResponseForbidden
 from django.middleware.csrf import get_token
 
-from django_stampede import add_tags, invalidate_url
+from django_stampede import add_tags, cache_flexible, invalidate_url
 from django_stampede.pages.headers import names_in
 from django_stampede.proxies.keys import table_key, tag_key
 from tests.support.holes import page_from
@@ -165,3 +165,15 @@ def test_a_page_with_a_tracked_value_is_offered_with_that_values_tables(site, tr
     site.page(lambda request: str(default_cache.remember("n", 60, Group.objects.count, track=True)))
     site.get()
     assert table_key("auth_group") in site.get()["Surrogate-Key"].split()
+
+
+@pytest.mark.parametrize("through", ["decorator"])
+def test_a_response_that_is_made_of_two_cached_views_is_not_offered(site):
+    first = cache_flexible(60, key_prefix="1")(lambda request: HttpResponse("first"))
+    second = cache_flexible(60, key_prefix="2", tags="news")(lambda request: HttpResponse("second"))
+
+    def both(request):
+        return HttpResponse(first(request).content + second(request).content)
+
+    site.route(both)
+    assert not any(is_offered(site.get()) for _ in range(2))

@@ -541,3 +541,48 @@ def test_cachalots_open_transactions_cost_no_hits(site, monkeypatch):
     add_layer(site, query)
     site.page(lambda request: str(module.local.transactions.depth))
     assert [is_hit(site.get()) for _ in range(3)] == [False, True, True]
+
+
+def leaving(way, value):
+    def view(request):
+        WAYS[way][0](value)
+        return "page"
+
+    return view
+
+
+def shows_in_a_header(read):
+    def after(request, response):
+        response["X-Left"] = str(read())
+
+    return after
+
+
+@each_way
+@pytest.mark.parametrize("is_reset", [True, False])
+def test_what_a_view_leaves_there_reaches_outer_middleware_on_each_visit(site, way, is_reset):
+    write, read = WAYS[way]
+    add_layer(site, lambda request: is_reset and write(None) and None, shows_in_a_header(read))
+    for name in ("a", "b"):
+        site.page(leaving(way, name), at=f"{name}/")
+    names = "aaabbbaba"
+    assert [site.get(f"/{name}/")["X-Left"] for name in names] == list(names)
+
+
+def test_so_does_what_it_adds_to_a_list_there(site):
+    def after(request, response):
+        response["X-Left"] = " ".join(with_defaults.stack)
+        with_defaults.stack.clear()
+
+    add_layer(site, after=after)
+    site.page(lambda request: with_defaults.stack.append("map.js") or "page")
+    assert [site.get()["X-Left"] for _ in range(3)] == ["map.js"] * 3
+
+
+# On Python 3.11, a variable with a bound `get` counts as read.
+@pytest.mark.parametrize("way", sorted(WAYS.keys() - {"bound get"}))
+def test_middleware_that_only_resets_what_a_view_has_set_costs_no_hits(site, way):
+    write, _ = WAYS[way]
+    add_layer(site, after=lambda request, response: write("") and None)
+    site.page(leaving(way, "acme"))
+    assert [is_hit(site.get()) for _ in range(3)][-1]
