@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest, HttpResponseBase
 
 from django_stampede import hooks
@@ -17,7 +18,7 @@ from django_stampede.pages.filling import check_uncached
 from django_stampede.pages.flags import DECORATED, STATUS
 from django_stampede.pages.headers import CACHE_NAME, STATUS_HEADER, report_status, status_in
 from django_stampede.pages.outcome import Outcome, bypass
-from django_stampede.pages.pausing import PAUSED, interrupt, pause, resume
+from django_stampede.pages.pausing import PAUSED, Steps, interrupt, pause, resume
 from django_stampede.pages.serve import serve
 from django_stampede.pages.visit import Args, Kwargs, ViewCall
 from django_stampede.runtime.executors import drive
@@ -61,6 +62,10 @@ class FlexibleCacheMiddleware:
         return drive(self._look_up(request, view, args, kwargs))
 
     async def _look_up(self, request: HttpRequest, view: object, args: Args, kwargs: Kwargs) -> Any:
+        if _STEPS not in vars(request):
+            raise ImproperlyConfigured(
+                "FlexibleCacheMiddleware works only in MIDDLEWARE. For a view, use @cache_flexible."
+            )
         handler = getattr(getattr(view, "view_class", None), "get", None)
         if hasattr(view, DECORATED) or hasattr(handler, DECORATED):
             return None
@@ -88,32 +93,46 @@ class FlexibleCacheMiddleware:
         return None
 
     async def _respond(self, request: HttpRequest) -> Any:
+        attributes = vars(request)
+        # A view may send its request, or a copy, through the middleware again.
+        outer_steps = attributes.get(_STEPS)
+        attributes[_STEPS] = None
         try:
             response = self.get_response(request)
             if self._is_async:
                 response = await response
         except BaseException as error:
-            steps = vars(request).pop(_STEPS, None)
-            if steps is None:
+            if attributes[_STEPS] is None:
                 raise
-            return await interrupt(steps, error)
-        steps = vars(request).pop(_STEPS, None)
-        if not isinstance(response, HttpResponseBase):  # an outer layer may make one of it
-            return await resume(steps, response) if steps else response
-        reported = status_in(response)
-        if steps is not None:
-            response = await resume(steps, response)
-            if reported and hasattr(request, DECORATED):  # by a decorator that could not be seen
-                response[STATUS_HEADER] = reported
-        elif CACHE_NAME not in reported:
-            # A decorated view that raised left no response to report on.
-            skipped: Outcome | None = vars(request).pop(_SKIPPED, None)
-            if skipped:
-                check_uncached(response)
-            unreported = skipped or bypass("status" if hasattr(request, DECORATED) else "no-view")
-            report_status(request, response, vars(request).get(STATUS) or unreported.cache_status())
-            count_request(request, unreported)
+            return await interrupt(attributes[_STEPS], error)
+        else:
+            return await _finish(request, attributes[_STEPS], response)
+        finally:
+            attributes[_STEPS] = outer_steps
+
+
+async def _finish(request: HttpRequest, steps: Steps | None, response: Any) -> Any:
+    """Paused steps hold the page's lease, so they must be resumed whatever the view returned."""
+    if not isinstance(response, HttpResponseBase):  # an outer layer may make one of it
+        if steps:
+            await resume(steps, None)
         return response
+    reported = status_in(response)
+    if steps:
+        from_view, response = response, PAUSED
+        while response is PAUSED:  # they ask again if a stale page cannot stand in for an error
+            response = await resume(steps, from_view)
+        if reported and hasattr(request, DECORATED):  # by a decorator that could not be seen
+            response[STATUS_HEADER] = reported
+    elif CACHE_NAME not in reported:
+        # A decorated view that raised left no response to report on.
+        skipped: Outcome | None = vars(request).pop(_SKIPPED, None)
+        if skipped:
+            check_uncached(response)
+        unreported = skipped or bypass("status" if hasattr(request, DECORATED) else "no-view")
+        report_status(request, response, vars(request).get(STATUS) or unreported.cache_status())
+        count_request(request, unreported)
+    return response
 
 
 def _is_excluded(path: str) -> bool:

@@ -27,8 +27,7 @@ from django_stampede.runtime.pickling import is_pickled_alike
 
 _DJANGOS_SESSIONS = "django.contrib.sessions."
 _ONE = b"1"  # as django-redis stores it
-_NUMBERS = int, float, Decimal
-_COLLECTIONS = list, tuple, dict, set
+_CAN_COUNT = int, float, Decimal, list, tuple, dict, set
 _NEW = "the new "
 
 
@@ -57,8 +56,7 @@ def note_read(runtime: Runtime, name: object, key: str, found: Content | None) -
 
 def note_default(runtime: Runtime, key: str, default: object) -> None:
     """The caller of `get()` is given this if the key is missing. Call it after `note_read`."""
-    is_empty = type(default) in _COLLECTIONS and not default
-    capture = current_capture() if is_empty or type(default) in _NUMBERS else None
+    capture = current_capture() if type(default) in _CAN_COUNT else None
     read = CacheKey(runtime.alias, key)
     if capture and capture.is_tracked and capture.keys and read in capture.keys:
         with suppress(Exception):  # the serializer may refuse it, and the caller not store it

@@ -26,7 +26,11 @@ from django_stampede.holes.outline import location_of
 from django_stampede.hooks import private
 from django_stampede.hooks.instances import plain_state
 from django_stampede.hooks.objects import unwatched
-from django_stampede.hooks.variables import ThreadDicts, current_values
+from django_stampede.hooks.variables import (
+    ThreadDicts,
+    context_names,
+    current_values,
+)
 from django_stampede.visitor.inputs import is_covered
 
 _DEPTH = 4
@@ -78,7 +82,9 @@ def _state_of(value: Any, depth: int, *, is_whole: bool = False) -> object:
     else:
         return object() if is_whole else id(value)  # an iterator's state cannot be seen
     inner = depth if kind is tuple else depth - 1
-    return size, [_state_of(item, inner) for item in islice(items, _ITEMS_LOOKED_AT)]
+    # Race: the container is shared, and another thread adds to it. So go through a copy.
+    # Test: test_a_dict_there_may_be_filled_by_another_thread_meanwhile
+    return size, [_state_of(item, inner) for item in list(islice(items, _ITEMS_LOOKED_AT))]
 
 
 def has_changed(row: Model, before: Mapping[str, object]) -> bool:
@@ -149,20 +155,20 @@ class Variables:
 
     def _is_a_cache(self, name: str, value: object) -> bool:
         """A package makes a cache or a connection once for each thread, and then leaves it."""
-        if issubclass(type(value), Model) or not has_identity(value):
+        if issubclass(type(value), Model) or not has_identity(value) or not _is_a_packages(name):
             return False
-        owner = name.rpartition(".")[0]
-        is_per_thread = any(local == owner for local, _ in self._dicts)
-        return is_per_thread and self._before.get(name) is None and _is_a_packages(name)
+        is_new_in_a_local = self._before.get(name) is None and name not in context_names().values()
+        return is_new_in_a_local or (type(value) in (list, dict, set) and not value)
 
     def contents(self) -> dict[str, tuple[object, object]]:
         """Each one's present value, and what is in that."""
         values = current_values(self._dicts).items()
-        return {
-            name: (value, state_of(value) if is_container_or_row(value) else None)
-            for name, value in values
-            if not is_covered(name)
-        }
+        return {name: (value, _inside(value)) for name, value in values if not is_covered(name)}
+
+
+def _inside(value: object) -> object:
+    """An object may be a library's large cache, so only its own attributes are looked at."""
+    return state_of(value) if is_container_or_row(value) else _state_of(value, 1)
 
 
 def differing(

@@ -1,7 +1,6 @@
 """Reading the call stack, which alone tells who is reading a request and where output is going."""
 
 from collections.abc import Container, Iterator
-from dis import opmap
 from types import CodeType, FrameType
 
 from django.template import Node
@@ -31,7 +30,6 @@ _READ_FOR_OTHERS = (
     "django.core.handlers.asgi.", "django.contrib.sessions.backends.",
     "django.contrib.messages.storage.", "collections.", "functools.",
 )  # fmt: skip
-_WRITING_OPCODES = opmap["STORE_ATTR"], opmap["DELETE_ATTR"]
 
 
 def frames() -> Iterator[tuple[str, FrameType]]:
@@ -78,17 +76,6 @@ def calling_line() -> str | None:
         if line:
             return line
     return "an unknown line"
-
-
-def reading_line() -> str | None:
-    """As `calling_line`, but None where that line sets or deletes an attribute.
-
-    A thread-local's watch cannot tell those from a read.
-    """
-    frame = next((f for module, f in frames() if not f"{module}.".startswith(GO_BETWEENS)), None)
-    if frame and frame.f_code.co_code[frame.f_lasti] in _WRITING_OPCODES:
-        return None
-    return calling_line()
 
 
 def reading_module() -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Generator
 from functools import partial
 from typing import Any, Final
 
+Steps = Coroutine[Any, Any, Any]
 PAUSED: Final = object()
 
 
@@ -18,7 +19,7 @@ def pause() -> Generator[Any, Any, Any]:
 
 
 @types.coroutine
-def _advance(steps: Coroutine[Any, Any, Any], step: Callable[[], Any]) -> Generator[Any, Any, Any]:
+def _advance(steps: Steps, step: Callable[[], Any]) -> Generator[Any, Any, Any]:
     while True:
         try:
             signal = step()
@@ -32,10 +33,10 @@ def _advance(steps: Coroutine[Any, Any, Any], step: Callable[[], Any]) -> Genera
             step = partial(steps.throw, error)
 
 
-async def resume(steps: Coroutine[Any, Any, Any], value: Any = None) -> Any:
+async def resume(steps: Steps, value: Any = None) -> Any:
     """Run the steps to their result, or to PAUSED."""
     return await _advance(steps, partial(steps.send, value))
 
 
-async def interrupt(steps: Coroutine[Any, Any, Any], error: BaseException) -> Any:
+async def interrupt(steps: Steps, error: BaseException) -> Any:
     return await _advance(steps, partial(steps.throw, error))

@@ -126,6 +126,8 @@ class PendingResponse:
         signs = self.render.signs
         if signs.written or signs.lost:
             self._sign_readers = SignReaders(self._visit.request, response, signs, self._watching)
+        if has_left(self._visit.request):  # the client has hung up meanwhile
+            self._watching.close()
 
     async def _leave(self, executor: Executor, response: HttpResponseBase | None) -> None:
         try:

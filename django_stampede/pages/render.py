@@ -15,7 +15,6 @@ from django_stampede import hooks
 from django_stampede.conf.lifetimes import Lifetime
 from django_stampede.conf.pages import MAX_BODY, session_cookie, site_settings
 from django_stampede.core.capture import Capture
-from django_stampede.holes import changes
 from django_stampede.holes.collector import HoleCollector
 from django_stampede.holes.facts import FactStore
 from django_stampede.holes.filling import Filling
@@ -28,7 +27,7 @@ from django_stampede.pages.filling import cut_holes
 from django_stampede.pages.flags import DECORATED, EXEMPT, LANGUAGE, WATCHED
 from django_stampede.pages.headers import UNBOUNDED, cookies_set, names_in, own_lifetime
 from django_stampede.pages.learning import evidence_with_holes, keep_facts
-from django_stampede.pages.signs import Signs, signs_of
+from django_stampede.pages.signs import Signs, VariableSigns, signs_of
 from django_stampede.pages.stored import IS_JSON, plain_data
 from django_stampede.pages.visit import Learning, Visit
 from django_stampede.visitor import secrets
@@ -47,7 +46,6 @@ from django_stampede.visitor.inputs import (
 )
 from django_stampede.visitor.reads import WHOLE_QUERY
 from django_stampede.visitor.reasons import Evidence
-from django_stampede.visitor.state import is_left_by_views
 from django_stampede.visitor.transit import entered_unseen
 from django_stampede.visitor.watch import watch_of
 
@@ -82,6 +80,7 @@ async def render_page(visit: Visit, capture: Capture, learning: Learning = "off"
     request = visit.request
     executor = visit.handle.executor
     before = _Before(request, visit.policy.inside_view)
+    variables = VariableSigns(visit.view_name, watch_of(request).state.dicts)
     collector = HoleCollector(capture, request)
     tokens = Tokens(request, collector)
     language_before = translation.get_language()
@@ -121,7 +120,7 @@ async def render_page(visit: Visit, capture: Capture, learning: Learning = "off"
     body: bytes = b"" if response.streaming else response.content  # type: ignore[attr-defined]
     headers = [list(header) for header in response.items()]
     stored_holes = holes.dumps() if holes else ""
-    signs = signs_of(request, response, reads, before.variables_changed_since())
+    signs = signs_of(request, response, reads, variables.changed())
     text = f"{headers}{signs.stored}{stored_holes}"
     text += body.decode("latin-1") if len(body) <= MAX_BODY else ""
     shown = secrets.cookies_shown(text, before.request)
@@ -192,14 +191,6 @@ class _Before:
         # With the decorator on a method, setup() or dispatch() may have kept what they read.
         self._may_know_user = inside_view and (is_user_loaded or was_session_used)
         self._inside_view = inside_view
-        self._variables = changes.Variables(watch_of(request).state.dicts)
-        self._in_variables = self._variables.contents()
-
-    def variables_changed_since(self) -> set[str]:
-        now = self._variables.contents()
-        # To set a flag that the thread has kept from an earlier view shows no change.
-        flags = (name for name, (value, _) in now.items() if not changes.has_identity(value))
-        return changes.differing(self._in_variables, now).union(filter(is_left_by_views, flags))
 
     def _was_replaced(self, name: str) -> bool:
         return vars(self._current).get(name) is not self._attributes.get(name)

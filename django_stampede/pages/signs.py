@@ -10,10 +10,14 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from django.core.signals import setting_changed
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
+from django_stampede.holes import changes
 from django_stampede.hooks import private
 from django_stampede.hooks.request import OWN_PREFIXES
+from django_stampede.hooks.variables import ThreadDicts
+from django_stampede.runtime.primitives import BoundedDict
 from django_stampede.visitor.inputs import ABSENT, AttributeValue, Input
 from django_stampede.visitor.reads import Reads
 
@@ -21,6 +25,9 @@ LONGEST_TEXT = 256
 # Among a stored page's attributes: the signs for its request.
 _OF_THE_REQUEST = "_stampede_of_the_request"
 _NOT_MADE_YET = ABSENT, AttributeValue("data", "None")
+# By view and variable: the plain value that a render was last seen to leave there.
+_flags_left: BoundedDict[tuple[object]] = BoundedDict()
+setting_changed.connect(lambda **kwargs: _flags_left.clear(), weak=False)
 
 
 class Signs(NamedTuple):
@@ -30,6 +37,29 @@ class Signs(NamedTuple):
     written: set[str]  # all the request's attributes that it changed, and the variables
     variables: set[str]
     lost: set[str]  # each is `request.NAME`, `response.NAME` or a variable's name
+
+
+class VariableSigns:
+    """What one render leaves in thread-locals and context variables. Make it before the render."""
+
+    def __init__(self, view: str, dicts: ThreadDicts) -> None:
+        self._view = view
+        self._variables = changes.Variables(dicts)
+        self._before = self._variables.contents()
+
+    def changed(self) -> set[str]:
+        now = self._variables.contents()
+        names = changes.differing(self._before, now)
+        for name, (value, _) in now.items():
+            if changes.has_identity(value):
+                continue
+            # To set a flag again that the thread has kept from the last visit shows no change.
+            key = f"{self._view} {name}"
+            if name in names:
+                _flags_left.put(key, (value,))
+            elif any(each is value for each in _flags_left.get(key) or ()):
+                names.add(name)
+        return names
 
 
 def signs_of(

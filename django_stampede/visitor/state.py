@@ -54,10 +54,6 @@ def learn_of(names: Iterable[str]) -> None:
         _names.watched_by_others = _names.watched_by_others.union(names)
 
 
-def is_left_by_views(name: str) -> bool:
-    return name in _names.left_by_views
-
-
 def _note_start_up(chain: object) -> None:
     if _names.at_start_up is None:
         _names.at_start_up = current_values(thread_dicts())

@@ -267,7 +267,7 @@ def test_a_rate_limit_that_starts_with_add_counts_each_visit(site, configure, op
 
 
 @pytest.mark.parametrize("options", [{}, {"CLIENT_CLASS": f"{__name__}.OwnClient"}])
-@pytest.mark.parametrize(("start", "step"), [(100, -1), (0.0, 0.5), ([], ["visit"])])
+@pytest.mark.parametrize(("start", "step"), [(100, -1), (0.0, 0.5), ([], ["visit"]), ([0], [1])])
 def test_a_count_may_start_from_any_default(site, configure, options, start, step):
     cache = configure(options=options)
 

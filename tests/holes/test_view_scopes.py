@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 
 import pytest
+from asgiref.local import Local
 from django.contrib.auth.models import Group
 from django.shortcuts import render
 
@@ -111,3 +112,21 @@ def test_a_processor_runs_once_for_a_miss_with_a_written_hole(site):
     ann = Person(site, "ann")
     ann.confide("saved")
     assert ann.get().text == "saved"
+
+
+connections = Local()
+
+
+@pytest.mark.parametrize("left", ["a connection", "an empty stack"])
+def test_what_a_package_keeps_for_itself_costs_no_holes(site, left, monkeypatch):
+    monkeypatch.setattr(changes, "_is_a_packages", lambda variable: True)
+
+    def use_package():
+        if left == "an empty stack":
+            scope.set([])
+        elif not hasattr(connections, "default"):
+            connections.default = SimpleNamespace()
+        return {}
+
+    serve(site, "{{ user }}", use_package)
+    assert Person(site, "ann").hits(3)[-1]

@@ -9,6 +9,7 @@ from django.http import HttpResponse, JsonResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
 
+from tests.support import edit_bar, error_log
 from tests.support.layers import add_layer, sets, warnings_in
 from tests.support.site import is_hit, status, template
 
@@ -198,51 +199,22 @@ def test_an_attribute_that_the_view_removes_is_missing_on_each_visit(site):
     assert texts(site) == ["checkout"] * 3
 
 
-def edit_bar(get_response):
-    def middleware(request):
-        response = get_response(request)
-        if "editing" in request.COOKIES and hasattr(response, "context_data"):
-            response.write(f" edit {response.context_data['name']}")
-        return response
-
-    return middleware
-
-
-def error_log(get_response):
-    def middleware(request):
-        response = get_response(request)
-        if response.status_code >= 400:
-            response["X-Template"] = response.template_name
-        return response
-
-    return middleware
-
-
-def greeting(get_response):
-    def middleware(request):
-        response = get_response(request)
-        response["X-Greeted"] = request.COOKIES.get("nick", "")
-        return response
-
-    return middleware
-
-
 def test_an_object_that_a_layer_reads_only_for_some_visitors_is_there_for_them(site, caplog):
-    site.outer(edit_bar)
+    site.outer(edit_bar.middleware)
     site.cached(lambda request: TemplateResponse(request, template("text"), {"name": "home"}))
     assert texts(site) == ["text"] * 3
     assert site.visitor(editing="1").get().text == "text edit home"
     assert "response.context_data" in warnings_in(caplog)[0]
 
 
-@pytest.mark.parametrize(
-    ("layer", "view"),
-    [
-        (error_log, lambda request: TemplateResponse(request, template("text"))),
-        (greeting, lambda request: HttpResponse()),
-    ],
-)
-def test_it_costs_no_hits_to_name_a_sign_or_to_ask_who_the_visitor_is(site, layer, view):
-    site.outer(layer)
-    site.cached(view)
+def test_it_costs_no_hits_if_one_layer_names_it_and_another_asks_who_the_visitor_is(site):
+    site.outer(error_log.middleware)
+    add_layer(site, after=lambda request, response: request.COOKIES.get("nick") and None)
+    site.cached(lambda request: TemplateResponse(request, template("text")))
     assert [is_hit(site.visitor(nick="ann").get()) for _ in range(2)] == [False, True]
+
+
+def test_nor_if_the_view_has_not_left_what_the_layer_names(site):
+    site.outer(edit_bar.middleware)
+    site.page()
+    assert [is_hit(site.get()) for _ in range(2)] == [False, True]

@@ -1,12 +1,19 @@
 """The view must get these as it would with no cache."""
 
+from copy import copy
+
 import pytest
 from django.contrib.auth.models import Group
-from django.http import HttpResponse, JsonResponse
+from django.core.handlers.base import BaseHandler
+from django.http import Http404, HttpResponse, JsonResponse
+from django.utils.decorators import decorator_from_middleware
 from django.views import View
 
+from django_stampede.holes.stored import CannotFill
+from django_stampede.middleware import FlexibleCacheMiddleware
+from django_stampede.pages import serve
 from django_stampede.testing import capture_refreshes
-from tests.support.site import is_hit
+from tests.support.site import is_hit, template
 
 pytestmark = [pytest.mark.parametrize("through", ["middleware"]), pytest.mark.usefixtures("db")]
 
@@ -104,3 +111,53 @@ def test_a_head_is_not_made_to_refresh_a_page_inline(site, stopped_clock):
     stopped_clock.tick(90)
     assert is_hit(site.visitor().request("head"))
     assert methods == ["GET"]
+
+
+def test_an_exception_that_a_view_returns_is_not_raised(site):
+    site.cached(lambda request: Http404())
+    assert [site.get().status_code for _ in range(2)] == [500] * 2
+
+
+@pytest.mark.parametrize("flavour", ["sync"])
+@pytest.mark.parametrize("duplicate", [copy, lambda request: request], ids=["copy", "same"])
+@pytest.mark.parametrize("is_warm", [True, False])
+def test_a_view_may_send_its_request_through_django_again(site, duplicate, is_warm):
+    def whole(request):
+        handler, inner = BaseHandler(), duplicate(request)
+        handler.load_middleware()
+        inner.path = inner.path_info = "/part/"
+        return HttpResponse(f"<{handler.get_response(inner).text}>")
+
+    site.cached(whole)
+    part = site.page(lambda request: str(Group.objects.count()), at="part/")
+    if is_warm:
+        site.get("/part/")
+    assert [site.get().text for _ in range(2)] == ["<0>"] * 2
+    assert (site.get("/part/").text, part.runs) == ("0", 1)
+    Group.objects.create(name="new")
+    assert site.get().text == "<1>"
+
+
+@pytest.mark.parametrize("flavour", ["sync"])
+def test_the_middleware_is_no_decorator(site):
+    site.settings.MIDDLEWARE = []
+    site.route(decorator_from_middleware(FlexibleCacheMiddleware)(lambda request: HttpResponse()))
+    assert "use @cache_flexible" in str(site.get().exc_info[1])
+
+
+def test_a_failed_refresh_is_sent_if_the_stale_page_cannot_be_filled(
+    site, stopped_clock, monkeypatch
+):
+    async def give_up(*args):
+        raise CannotFill("a row has changed")
+
+    def view(request):  # no replay can refresh a page with this Vary
+        text = template("{% csrf_token %}").render({}, request)
+        return HttpResponse(text, status=next(statuses), headers={"Vary": "Cookie"})
+
+    statuses = iter([200, 502])
+    site.cached(view)
+    site.get()
+    stopped_clock.tick(90)
+    monkeypatch.setattr(serve, "_fill", give_up)
+    assert site.get().status_code == 502

@@ -586,3 +586,67 @@ def test_middleware_that_only_resets_what_a_view_has_set_costs_no_hits(site, way
     add_layer(site, after=lambda request, response: write("") and None)
     site.page(leaving(way, "acme"))
     assert [is_hit(site.get()) for _ in range(3)][-1]
+
+
+def test_a_field_of_an_object_there_reaches_it_too(site):
+    def after(request, response):
+        response["X-Left"] = with_defaults.options.tenant
+        with_defaults.options.tenant = None
+
+    add_layer(site, after=after)
+    site.page(lambda request: setattr(with_defaults.options, "tenant", "acme") or "page")
+    assert [site.get()["X-Left"] for _ in range(3)] == ["acme"] * 3
+
+
+def test_a_flag_that_only_another_view_sets_costs_no_hits(site):
+    def pin_to_primary(request, response):
+        response["X-Pinned"] = getattr(thread_local, "has_written", False)
+        thread_local.has_written = False
+
+    add_layer(site, after=pin_to_primary)
+    site.page(lambda request: setattr(thread_local, "has_written", True) or "saved", at="save/")
+    site.page()
+    site.visitor().request("post", "/save/")
+    assert [is_hit(site.get()) for _ in range(2)] == [False, True]
+
+
+def deletes_if_there(request, response):
+    if hasattr(thread_local, "memo"):
+        del thread_local.memo
+
+
+def sets_by_name(request, response, name="memo"):
+    setattr(thread_local, name, None)
+
+
+def clears(request, response):
+    thread_local.memo.clear()
+
+
+def tells_if_there(request, response):
+    if hasattr(thread_local, "memo"):
+        response.has_memo = True
+    thread_local.memo = None
+
+
+@two_sites
+@pytest.mark.parametrize("after", [deletes_if_there, sets_by_name, clears, tells_if_there])
+def test_to_clean_up_a_requests_memo_there_is_no_read(site, after):
+    add_layer(site, after=after)
+    site.page(lambda request: setattr(thread_local, "memo", {"rate": 1}) or "page")
+    assert [is_hit(site.get()) for _ in range(2)] == [False, after is not tells_if_there]
+
+
+@two_sites
+def test_a_dict_there_may_be_filled_by_another_thread_meanwhile(site):
+    class Growing(list):
+        """It does what the other thread would, just as the dict is being gone through."""
+
+        def __len__(self):
+            shared[len(shared)] = None
+            return 0
+
+    shared = {"first": Growing(), "second": None}
+    add_layer(site, lambda request: setattr(thread_local, "shared", shared))
+    site.page()
+    assert site.get().text == "page"
