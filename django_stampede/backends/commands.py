@@ -350,18 +350,23 @@ class DelegatedCommands(Commands):
             return False
         return invalid is not None
 
-    async def _note_reads(self, keys: Iterable[object], version: Version) -> None:
+    async def _note_reads(
+        self, keys: Iterable[object], version: Version, default: object = None
+    ) -> None:
         """The client gives no bytes, so for a tracked build read them first."""
         capture = current_capture()
         if capture is None or not capture.is_tracked:
             return
+        names = await self.handle.keys(keys, version)
         try:
-            for entry in await self._read_and_note(await self.handle.keys(keys, version)):
+            for entry in await self._read_and_note(names):
                 if entry and not entry.invalid:
                     note_hit(self.handle.runtime, entry)
         except Exception as error:
             if not self.handle.store.is_unavailable(error):
                 raise
+        for key in names:
+            note_default(self.handle.runtime, key, default)
 
     async def _note_writes(self, data: Mapping[Any, Any], timeout: Any, version: Version) -> None:
         capture = current_capture()
@@ -373,9 +378,7 @@ class DelegatedCommands(Commands):
             note_write(runtime, name, key, raw if self.ttl(timeout) else None)
 
     async def get(self, key: object, default: object, version: Version) -> Any:
-        await self._note_reads([key], version)
-        if default is not None:
-            note_default(self.handle.runtime, await self.handle.key(key, version), default)
+        await self._note_reads([key], version, default)
         if await self._is_invalid(key, version):
             return default
         return await self._call("get", key, default=default, version=version)

@@ -56,7 +56,9 @@ def note_read(runtime: Runtime, name: object, key: str, found: Content | None) -
 
 def note_default(runtime: Runtime, key: str, default: object) -> None:
     """The caller of `get()` is given this if the key is missing. Call it after `note_read`."""
-    capture = current_capture() if type(default) in _CAN_COUNT else None
+    if type(default) not in _CAN_COUNT:
+        return
+    capture = current_capture()
     read = CacheKey(runtime.alias, key)
     if capture and capture.is_tracked and capture.keys and read in capture.keys:
         with suppress(Exception):  # the serializer may refuse it, and the caller not store it

@@ -26,11 +26,7 @@ from django_stampede.holes.outline import location_of
 from django_stampede.hooks import private
 from django_stampede.hooks.instances import plain_state
 from django_stampede.hooks.objects import unwatched
-from django_stampede.hooks.variables import (
-    ThreadDicts,
-    context_names,
-    current_values,
-)
+from django_stampede.hooks.variables import ThreadDicts, context_names, current_values
 from django_stampede.visitor.inputs import is_covered
 
 _DEPTH = 4
@@ -46,6 +42,8 @@ _BY_IDENTITY = (
 )  # fmt: skip
 _DJANGOS_KEYS = ("True", "False", "None", BLOCK_CONTEXT_KEY, ExtendsNode.context_key)
 _ABSENT = object()
+# For each thread-local and context variable: its value, and what is in that.
+VariableContents = Mapping[str, tuple[object, object]]
 
 
 def has_identity(value: object) -> bool:
@@ -160,10 +158,10 @@ class Variables:
         is_new_in_a_local = self._before.get(name) is None and name not in context_names().values()
         return is_new_in_a_local or (type(value) in (list, dict, set) and not value)
 
-    def contents(self) -> dict[str, tuple[object, object]]:
-        """Each one's present value, and what is in that."""
-        values = current_values(self._dicts).items()
-        return {name: (value, _inside(value)) for name, value in values if not is_covered(name)}
+
+def variable_contents(dicts: ThreadDicts) -> VariableContents:
+    values = current_values(dicts).items()
+    return {name: (value, _inside(value)) for name, value in values if not is_covered(name)}
 
 
 def _inside(value: object) -> object:
@@ -171,10 +169,8 @@ def _inside(value: object) -> object:
     return state_of(value) if is_container_or_row(value) else _state_of(value, 1)
 
 
-def differing(
-    before: Mapping[str, tuple[object, object]], now: Mapping[str, tuple[object, object]]
-) -> set[str]:
-    """The variables that were set, removed or changed in place between two of `contents()`."""
+def differing(before: VariableContents, now: VariableContents) -> set[str]:
+    """The variables that were set, removed or changed in place in between."""
     names = before.keys() ^ now.keys()
     for name in before.keys() & now.keys():
         if before[name][0] is not now[name][0] or before[name][1] != now[name][1]:

@@ -65,8 +65,9 @@ class ViewSetup:
             request.GET  # noqa: B018
         self._before_view = self._before_nodes = _Attributes(request)
         self._dicts_before = _djangos_dicts(request)
-        self._variables = changes.Variables(watch_of(request).state.dicts)
-        self._in_template: dict[str, tuple[object, object]] = {}
+        self._thread_dicts = watch_of(request).state.dicts
+        self._variables = changes.Variables(self._thread_dicts)
+        self._in_template: changes.VariableContents = {}
         self._zone = timezone.get_current_timezone()
         self._language: str | None = None  # that the template is rendered in
         self._values: dict[str, StoredArgument] = {}
@@ -113,13 +114,14 @@ class ViewSetup:
             raise SetsVariable(f"it sets the thread-local or context variable {names[0]}")
 
     def note_end_of_template(self) -> None:
-        self._in_template = self._variables.contents()
+        self._in_template = changes.variable_contents(self._thread_dicts)
 
     def check_scopes(self) -> None:
         """Call it after the view. A library's cache stays, and a scope has been closed by now."""
-        closed = changes.differing(self._in_template, self._variables.contents())
-        for name in sorted(closed.intersection(self._in_template)):
-            raise SetsVariable(f"it sets the thread-local or context variable {name}")
+        now = changes.variable_contents(self._thread_dicts)
+        closed = changes.differing(self._in_template, now).intersection(self._in_template)
+        if closed:
+            raise SetsVariable(f"it sets the thread-local or context variable {min(closed)}")
 
     def check_language(self) -> None:
         """Call it after the view. A hit runs the processors in the language that is active then."""

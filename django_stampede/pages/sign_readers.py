@@ -38,10 +38,17 @@ class SignReaders:
         if signs.written:
             self._reads = watching.enter_context(watch.listening(variables=signs.variables))
         for module, attributes in attributes_named(tuple(settings.MIDDLEWARE)).items():
-            named = {name for name in signs.lost if not attributes.isdisjoint(_spellings_of(name))}
+            named = {name for name in signs.lost if attributes & self._spellings_of(name)}
             if named:
                 reads = watching.enter_context(watch.listening(partial(_line_in, module)))
                 self._naming.append((named, reads))
+
+    def _spellings_of(self, sign: str) -> set[str]:
+        if sign not in self._signs.variables:
+            return {sign}
+        # A variable is an attribute, as in `_local.scripts`, or else a context variable.
+        *_, owner, name = sign.split(".")
+        return {f"{owner}.{name}", f"{name}.get"}
 
     def _note_read_of_response(self, kind: str, name: str) -> None:
         name = f"response.{name}"
@@ -77,10 +84,3 @@ class SignReaders:
 
 def _line_in(module: str) -> str | None:
     return calling_line() if reading_module() == module else None
-
-
-def _spellings_of(sign: str) -> list[str]:
-    *path, owner, name = sign.split(".")
-    is_variable = bool(path) or owner not in ("request", "response")
-    # A variable is an attribute, as in `_local.scripts`, or else a context variable.
-    return [f"{owner}.{name}", f"{name}.get"] if is_variable else [sign]

@@ -26,7 +26,8 @@ LONGEST_TEXT = 256
 _OF_THE_REQUEST = "_stampede_of_the_request"
 _NOT_MADE_YET = ABSENT, AttributeValue("data", "None")
 # By view and variable: the plain value that a render was last seen to leave there.
-_flags_left: BoundedDict[tuple[object]] = BoundedDict()
+_flags_left: BoundedDict[object] = BoundedDict()
+_NONE_LEFT = object()
 setting_changed.connect(lambda **kwargs: _flags_left.clear(), weak=False)
 
 
@@ -44,11 +45,11 @@ class VariableSigns:
 
     def __init__(self, view: str, dicts: ThreadDicts) -> None:
         self._view = view
-        self._variables = changes.Variables(dicts)
-        self._before = self._variables.contents()
+        self._dicts = dicts
+        self._before = changes.variable_contents(dicts)
 
     def changed(self) -> set[str]:
-        now = self._variables.contents()
+        now = changes.variable_contents(self._dicts)
         names = changes.differing(self._before, now)
         for name, (value, _) in now.items():
             if changes.has_identity(value):
@@ -56,8 +57,8 @@ class VariableSigns:
             # To set a flag again that the thread has kept from the last visit shows no change.
             key = f"{self._view} {name}"
             if name in names:
-                _flags_left.put(key, (value,))
-            elif any(each is value for each in _flags_left.get(key) or ()):
+                _flags_left.put(key, value)
+            elif _flags_left.get(key, _NONE_LEFT) is value:
                 names.add(name)
         return names
 

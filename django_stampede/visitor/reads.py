@@ -255,7 +255,7 @@ class Reads:
         """Those in which the build has left plain data or a row, for outer middleware to read."""
         attributes = vars(self._request)
         written = set()
-        for name in _of_the_site(vars(self._request).keys()):
+        for name in _of_the_site(attributes.keys()):
             read = self._inputs.get(Input("attribute", name))
             # A list or a dict may have been changed in place.
             if self._was_assigned(name) or (read and read.value.kind == "data"):

@@ -20,7 +20,6 @@ from django.http import HttpRequest
 from django_stampede.hooks import events
 from django_stampede.hooks.variable_reads import watch_variables
 from django_stampede.hooks.variables import (
-    ThreadDicts,
     add_new_thread_dicts,
     attributes_of,
     context_names,
@@ -88,22 +87,18 @@ def _contents(value: Any) -> list[int]:
 class RequestState:
     """Make it on the thread where the request enters."""
 
-    __slots__ = ("_at_view", "_dicts", "_for_fragments", "_of_libraries")
+    __slots__ = ("_at_view", "_for_fragments", "_of_libraries", "dicts")
 
     def __init__(self, request: HttpRequest) -> None:
-        self._dicts = thread_dicts(vars(request).get("scope"))
+        # The thread-locals of each thread that runs this request's code.
+        self.dicts = thread_dicts(vars(request).get("scope"))
         # Those that do not count, with their values and contents as the request entered.
         self._of_libraries: dict[str, tuple[object, list[int]]] = {}
-        for name, value in current_values(self._dicts).items():
+        for name, value in current_values(self.dicts).items():
             if name not in _names.set_by_middleware and _is_a_librarys(name, value):
                 self._of_libraries[name] = value, _contents(value)
         self._at_view: Collection[str] | None = None
         self._for_fragments: Collection[str] | None = None
-
-    @property
-    def dicts(self) -> ThreadDicts:
-        """The thread-locals of each thread that runs this request's code."""
-        return self._dicts
 
     def now(self) -> Mapping[str, object]:
         """The variables that count, with their values."""
@@ -111,8 +106,8 @@ class RequestState:
         return values and self._counting(values)
 
     def _values(self) -> Mapping[str, object]:
-        add_new_thread_dicts(self._dicts)
-        return current_values(self._dicts)
+        add_new_thread_dicts(self.dicts)
+        return current_values(self.dicts)
 
     def _counting(self, values: Mapping[str, object]) -> dict[str, object]:
         counting = {}
@@ -166,4 +161,4 @@ class RequestState:
         if is_replay:
             # It has not come through the server's own wrappers, whose variables visitors will have.
             names = names.union(context_names().values())
-        return names, watch_variables(names, self._dicts, undo) if names else []
+        return names, watch_variables(names, self.dicts, undo) if names else []
